@@ -1,0 +1,3 @@
+from gpusched._cli.main import main
+
+main()

@@ -1,0 +1,55 @@
+"""Finds out from a run folder how its program was started, to start it again."""
+
+import os
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpusched._record.folder import RunFolder
+from gpusched._values.errors import SetupError
+from gpusched._values.events import Invocation
+from gpusched._values.settings import RIVALS
+from gpusched._values.study_flags import STORAGE_VARIABLE
+from gpusched._values.text import Secrets
+
+
+def root_of(folder: RunFolder) -> RunFolder:
+    """The folder of the program's first study."""
+    header = folder.summary().header
+    if header is None or header.study_index == 0:
+        return folder
+    if (parent := RunFolder(folder.path.parent)).study(header.study_index) == folder:
+        return parent
+    raise SetupError(
+        f"{folder.path} holds one of several studies of a program that calls gpusched itself. "
+        "Run that program again with resume=True."
+    )
+
+
+def recorded_invocation(root: RunFolder, new_flags: dict[str, Any]) -> Invocation:
+    """With new flags laid over the recorded ones. Changes to the program's working folder."""
+    header = root.summary().header
+    if header is None:
+        raise SetupError(f"{root.path} holds no run: it was stopped before it began.")
+    if (typed := header.invocation) is None:
+        raise SetupError(
+            f"{root.path} was started from a notebook or a prompt, so there is no script to run. "
+            f"There, call gpusched.optimize(..., resume=True, run_dir={str(root.path)!r})."
+        )
+    displaced = {*new_flags, *map(RIVALS.get, new_flags)}
+    kept = {name: value for name, value in typed.flags.items() if name not in displaced}
+    if "storage" in kept and os.environ.get(STORAGE_VARIABLE):
+        kept["storage"] = os.environ[STORAGE_VARIABLE]
+    restore = Secrets(os.environ).restore
+    try:
+        args = tuple(map(restore, typed.args))
+        flags = {k: restore(v) if isinstance(v, str) else v for k, v in kept.items()}
+        os.chdir(typed.cwd)
+    except KeyError as missing:
+        raise SetupError(
+            f"The run's command line held the secret {missing.args[0]}, which is never stored. "
+            "Set that variable again."
+        ) from None
+    except OSError as error:
+        raise SetupError(f"The run's working folder {typed.cwd}: {error.strerror}.") from None
+    return replace(typed, args=args, flags=flags | new_flags)

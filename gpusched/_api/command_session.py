@@ -1,0 +1,66 @@
+"""A run from the command line: its flags override the program's, and it has one folder."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from gpusched._api.session import Home, Session
+from gpusched._gpus.discovery import discover
+from gpusched._gpus.probe import Probe
+from gpusched._record.folder import RunFolder, new_folder
+from gpusched._values.context import assignment
+from gpusched._values.errors import SetupError
+from gpusched._values.events import Invocation
+from gpusched._values.settings import Settings, parse_settings
+from gpusched._values.study_flags import STUDY_FLAGS, parse_study_flags
+from gpusched._values.text import Secrets
+from gpusched._worker.reentry import ADVICE
+
+
+class CommandSession(Session):
+    raises_if_all_fail = False  # the script goes on; the exit status tells
+
+    def __init__(self, invocation: Invocation, flags: dict[str, Any]) -> None:
+        if assignment() is not None:
+            raise SetupError(ADVICE)
+        super().__init__({k: v for k, v in flags.items() if k not in STUDY_FLAGS})
+        self.settings = parse_settings({}, self.flags)
+        self.study_flags = parse_study_flags(flags)
+        if self.settings.run_dir:  # the script may change the working folder
+            self.flags["run_dir"] = self.settings.run_dir
+        self._invocation = invocation
+        self.root = RunFolder(self.settings.run_dir) if self.settings.run_dir else None
+
+    def invocation(self) -> Invocation:
+        hide, typed = Secrets(os.environ).hide, self._invocation
+        flags = {k: hide(v) for k, v in typed.flags.items() if k != "run_dir"}
+        return Invocation(
+            typed.command, typed.cwd, typed.script, typed.module, hide(typed.args), flags
+        )
+
+    def check_early(self) -> None:
+        """What can be refused before the script has spent minutes loading its data."""
+        if self.root:
+            with self.root.claim():
+                if self.root.summary().calls and not self.settings.resume:
+                    raise self.root.already_used()
+            self.root.remove_if_unused()
+        if self.settings.gpus is not None:
+            with closing(Probe()) as probe:
+                discover(self.settings, probe)
+
+    def _moves(self, home: Home, settings: Settings) -> bool:
+        return False
+
+    def _folder_for(self, study: Any, settings: Settings) -> RunFolder:
+        if self.root is None:
+            asked = settings.run_dir and RunFolder(settings.run_dir)
+            self.root = asked or new_folder(self.name(study.study_name), Path(self._invocation.cwd))
+        elif settings.run_dir and "run_dir" not in self.flags:
+            return RunFolder(settings.run_dir)
+        return self.root.study(self._studies)
+
+    def redirected(self, study_keywords: dict[str, Any]) -> dict[str, Any]:
+        """The last word on the arguments of the script's create_study and load_study."""
+        return study_keywords

@@ -1,0 +1,237 @@
+"""One `optimize` call from start to end: opens what it needs, runs it, closes all."""
+
+import dataclasses
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+
+import anyio
+
+from gpusched._api.history import Standing, take_stand
+from gpusched._api.search import Search
+from gpusched._api.session import Session
+from gpusched._gpus.discovery import Devices, discover
+from gpusched._gpus.probe import Probe
+from gpusched._process.launcher import Launcher
+from gpusched._process.origin import Origin
+from gpusched._record.recorder import Recorder
+from gpusched._scheduler import housekeeping
+from gpusched._scheduler.environment import Environments
+from gpusched._scheduler.pool import Pool
+from gpusched._scheduler.scheduler import Ending, Scheduler, failed_because
+from gpusched._scheduler.services import Services
+from gpusched._scheduler.threads import Helper, Mailbox
+from gpusched._study.adapter import StudyAdapter
+from gpusched._study.exhaustive import grid_size
+from gpusched._study.factory import directions_of, seed_sampler
+from gpusched._study.watched import WatchedStorage, storage_label
+from gpusched._values import events as ev
+from gpusched._values.errors import GpuschedError, SetupError, one_line
+from gpusched._values.settings import Settings
+from gpusched._views.console import Console
+from gpusched._worker.frameworks import cpu_only_builds, cpu_only_warning
+from gpusched._worker.seeds import run_seeds
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Execution:
+    """Made in the caller's thread, where it takes the snapshot; `run` may then be in any."""
+
+    def __init__(self, search: Search, session: Session) -> None:
+        self.ending = Ending()
+        self.adapter: StudyAdapter | None = None
+        self._search, self._session = search, session
+        self._study, self._settings = search.work.study, search.settings
+        self._scheduler: Scheduler | None = None
+        if type(self._study._storage) is WatchedStorage:  # type: ignore[comparison-overlap]
+            raise SetupError("This study is being optimised already; wait for that run to end.")
+        with ExitStack() as self._resources:
+            self._open()
+            self._resources = self._resources.pop_all()
+
+    def _open(self) -> None:
+        keep = self._resources
+        self._home = self._session.home_of(self._study, self._settings)
+        self.folder = self._home.folder
+        keep.callback(self.folder.remove_if_unused)
+        keep.enter_context(self.folder.claim())
+        self._summary = self.folder.summary()
+        self.standing = take_stand(self._study, self._home, self._summary, self._settings.resume)
+        if self.standing.is_past:
+            self._home.next_call = self.standing.call + 1
+            return
+        self._settings = self._search.settings = self._with_recorded_budget(self.standing)
+        earlier = self.standing.earlier
+        self._seeds = earlier.started.seeds if earlier else run_seeds(self._settings.seed)
+        self._origin = keep.enter_context(
+            closing(Origin(self._search.work, self._settings.start_method))
+        )
+        self.mailbox = keep.enter_context(closing(Mailbox()))
+        self.study_thread = Helper(self.mailbox)
+        self._nvml_thread = keep.enter_context(closing(Helper(self.mailbox)))
+        self._disk_thread = keep.enter_context(closing(Helper(self.mailbox)))
+        self._probe = keep.enter_context(closing(Probe()))
+
+    def _with_recorded_budget(self, standing: Standing) -> Settings:
+        settings = self._settings
+        budget = ("n_trials", "total_trials", "timeout")
+        if standing.earlier is None or any(getattr(settings, n) is not None for n in budget):
+            return settings
+        recorded = {name: getattr(standing.earlier.started, name) for name in budget}
+        return dataclasses.replace(settings, **recorded)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def interrupt(self, number: int | None = None) -> None:
+        """From any thread."""
+        self.mailbox.post(lambda: self._interrupt(number))
+
+    def _on_signal(self, number: int) -> None:
+        if number in STOP_SIGNALS:
+            self._interrupt(number)
+
+    def _interrupt(self, number: int | None) -> None:
+        if self._scheduler:
+            self._scheduler.interrupt(number)
+        else:
+            self.ending.interrupted, self.ending.signal = True, number
+            self._probe.abort()
+
+    async def run(self, on_start: Callable[[], None] = lambda: None) -> None:
+        """Errors go to `ending`. Another thread must serve `study_thread` meanwhile."""
+        self._nvml_thread.serve_in_thread("nvml")
+        self._disk_thread.serve_in_thread("disk")
+        async with anyio.create_task_group() as post:
+            post.start_soon(self.mailbox.deliver, self._on_signal)
+            try:
+                devices = await self._nvml_thread.call(discover, self._settings, self._probe)
+                if not self.ending.interrupted:
+                    await self._run_on(devices, on_start)
+            except Exception as error:
+                self.ending.error = self.ending.error or error
+            post.cancel_scope.cancel()
+
+    async def _run_on(self, devices: Devices, on_start: Callable[[], None]) -> None:
+        recorder = self._open_record(devices)
+        self.adapter = StudyAdapter(self._study, self._settings, self._search.hooks, recorder)
+        environments = Environments(devices, recorder, _entry_script())
+        services = Services(
+            self._settings,
+            recorder,
+            Pool(devices, self._probe, self._nvml_thread, recorder),
+            Launcher(self._origin, environments.threads, recorder.write),
+            environments,
+            self.adapter,
+            self.study_thread,
+            self._disk_thread,
+        )
+        scheduler = self._scheduler = Scheduler(services)
+        self.ending = scheduler.ending
+        recorder.on_error = lambda error: self.mailbox.post(lambda: scheduler.disk_failed(error))
+        on_start()
+        try:
+            await self.study_thread.call(self._begin_study, self.adapter)
+            await scheduler.run()
+        except OSError as error:
+            scheduler.disk_failed(error)
+        except Exception as error:
+            scheduler.fail(error)
+        finally:
+            services.launcher.close()
+            with suppress(OSError):
+                await self._disk_thread.call(housekeeping.sync, services)
+            await self.study_thread.call(self.adapter.end)
+            self._record_end(recorder, scheduler, self.adapter.size)
+
+    def _begin_study(self, adapter: StudyAdapter) -> None:
+        self._session.serving.add(threading.get_ident())
+        self._resources.callback(self._session.serving.discard, threading.get_ident())
+        if self._settings.seed is not None and self.standing == Standing(0):
+            seed_sampler(self._study.sampler, self._settings.seed)
+        adapter.begin(resumed=self.standing.earlier is not None)
+
+    def _open_record(self, devices: Devices) -> Recorder:
+        try:
+            recorder = self._resources.enter_context(closing(Recorder(self.folder, self._summary)))
+            if self._summary.header is None:
+                name, invocation = (
+                    self._session.name(self._study.study_name),
+                    self._session.invocation(),
+                )
+                recorder.write(
+                    ev.Header(ev.FORMAT, secrets.token_hex(8), name, invocation, self._home.index)
+                )
+            self._resources.enter_context(closing(Console(self.folder)))
+            recorder.write(self._start_event(devices))
+            for notice in [*devices.notices, *self._origin.notices, *self._search.notices]:
+                recorder.write(notice)
+            for build in cpu_only_builds() if devices.chosen else ():
+                recorder.warn(cpu_only_warning(build))
+        except OSError as error:
+            raise SetupError(
+                f"The run folder {self.folder.path} cannot be written: {error.strerror}."
+            ) from None
+        self._home.next_call, self._home.restored = self.standing.call, True
+        return recorder
+
+    def _start_event(self, devices: Devices) -> ev.RunStarted:
+        settings, slots = self._settings, devices.policy.slots
+        limits = [
+            (slots, None),
+            (settings.n_trials, "--trials"),
+            (settings.total_trials, "--total-trials"),
+            (grid_size(self._study), "the size of the grid"),
+        ]
+        at_once, limited_by = min(
+            ((n, why) for n, why in limits if n is not None), key=lambda x: x[0]
+        )
+        return ev.RunStarted(
+            self.standing.call,
+            self._study.study_name,
+            directions_of(self._study),
+            storage_label(self._study._storage),
+            tuple(devices.chosen),
+            slots,
+            self._origin.method,
+            self._seeds,
+            socket.gethostname(),
+            os.getpid(),
+            settings.n_trials,
+            settings.total_trials,
+            settings.timeout,
+            at_once,
+            limited_by,
+            resumed=self.standing.earlier is not None,
+        )
+
+    def _record_end(self, recorder: Recorder, scheduler: Scheduler, study_size: int) -> None:
+        ending, session = self.ending, self._session
+        own = [t for t in self._summary.trials.values() if t.call == self.standing.call]
+        good = sum(trial.state != "FAIL" for trial in own)
+        session.tried, session.succeeded = session.tried + len(own), session.succeeded + good
+        if ending.interrupted:
+            session.interrupted_by = ending.signal
+            recorder.write(ev.RunEnded("interrupted", study_size, signal=ending.signal))
+        elif error := ending.error:
+            message = str(error) if isinstance(error, GpuschedError) else one_line(error)
+            recorder.write(ev.RunEnded("failed", study_size, recorder.secrets.hide(message)))
+            if not recorder.has_failed:
+                session.shown = error
+        else:
+            self._home.next_call = self.standing.call + 1
+            recorder.write(ev.RunEnded("finished", study_size))
+            last = scheduler.last_failure
+            if session.raises_if_all_fail and last and not good and not last.caught:
+                ending.error = failed_because(f"All {len(own)} trials failed. The last:", last)
+
+
+def _entry_script() -> str | None:
+    path = getattr(sys.modules["__main__"], "__file__", None)
+    return os.path.realpath(path) if path else None

@@ -1,0 +1,54 @@
+"""Where an `optimize` call stands in what its run folder already holds."""
+
+from dataclasses import dataclass
+
+import optuna
+
+from gpusched._api.session import AUTO_NAME, Home
+from gpusched._logic.summary import CallSummary, RunSummary
+from gpusched._study.factory import directions_of
+from gpusched._study.restore import restore
+from gpusched._study.watched import is_in_memory
+from gpusched._values.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Standing:
+    call: int
+    earlier: CallSummary | None = None  # the record of this same call, if it is being resumed
+    is_past: bool = False  # the script went on after it, so there is nothing to do
+
+
+def take_stand(study: optuna.Study, home: Home, run: RunSummary, resume: bool) -> Standing:
+    """Also fills an in-memory study with the trials that it had at this point."""
+    if not run.calls:
+        return Standing(0)
+    if home.next_call is None and not resume:
+        raise home.folder.already_used()
+    has_script = run.header is not None and run.header.invocation is not None
+    first = 0 if has_script else len(run.calls) - 1  # a notebook does not repeat earlier cells
+    call = (first if home.next_call is None else home.next_call) if resume else len(run.calls)
+    earlier = run.calls[call] if call < len(run.calls) else None
+    is_past = call < len(run.calls) - 1
+    if not home.restored:
+        _check_same_study(study, run, home)
+        if is_in_memory(study._storage) and (run.trials or home.folder.journal.exists()):
+            size = earlier.ended.study_size if is_past and earlier and earlier.ended else None
+            restore(study, home.folder.journal, size)
+    return Standing(call, earlier, is_past)
+
+
+def _check_same_study(study: optuna.Study, run: RunSummary, home: Home) -> None:
+    recorded, in_memory = run.calls[-1].started, is_in_memory(study._storage)
+    unnamed = in_memory and study.study_name.startswith(AUTO_NAME)
+    if directions_of(study) != recorded.directions:
+        fault = f"was to {' and '.join(recorded.directions)}"
+    elif in_memory != (recorded.storage is None):
+        fault = f"was kept in {recorded.storage or 'memory'}"
+    elif study.study_name != recorded.study_name and not unnamed:
+        fault = f"was named {recorded.study_name}"
+    elif not in_memory and max(run.trials, default=-1) >= len(study.get_trials(deepcopy=False)):
+        fault = f"had trials that {recorded.storage} no longer holds"
+    else:
+        return
+    raise SetupError(f"{home.folder.path} cannot be resumed with this study: its own {fault}.")

@@ -1,0 +1,109 @@
+"""What outlasts one `optimize` call: which folder each study has, and how the program was run."""
+
+import os
+import sys
+import threading
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gpusched._record.folder import RunFolder, new_folder, recent_folders
+from gpusched._values.events import Invocation
+from gpusched._values.settings import Settings
+from gpusched._values.text import Secrets
+from gpusched._worker.modules import is_library_file
+
+AUTO_NAME = "no-name-"
+
+
+@dataclass
+class Home:
+    """A study's folder, and how far this process has come through its `optimize` calls."""
+
+    folder: RunFolder
+    index: int
+    next_call: int | None = None  # None until this process has used the folder
+    restored: bool = False  # the study object holds all that the folder does
+
+
+@dataclass
+class Session:
+    """As used from the library. `gpusched run` puts one of its own in its place."""
+
+    flags: dict[str, Any] = field(default_factory=dict)
+    interrupted_by: int | None = None
+    shown: BaseException | None = None  # the error that the closing summary has told of
+    calls: int = 0
+    serving: set[int] = field(default_factory=set)  # the threads that run a study's callbacks
+    tried: int = 0
+    succeeded: int = 0
+    _homes: "weakref.WeakKeyDictionary[Any, Home]" = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    _studies: int = 0
+
+    raises_if_all_fail = True
+
+    def invocation(self) -> Invocation | None:
+        """None where there is no script to run again, as in a notebook."""
+        main = sys.modules["__main__"]
+        script, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
+        if not script or is_library_file(script) or not os.path.isfile(script):
+            return None
+        if Path(script).suffix != ".py":  # a launcher, such as pytest
+            return None
+        args = Secrets(os.environ).hide(tuple(sys.argv[1:]))
+        if spec:
+            return Invocation("library", os.getcwd(), module=spec.name, args=args)
+        return Invocation("library", os.getcwd(), script=os.path.abspath(script), args=args)
+
+    def name(self, study_name: str) -> str:
+        invocation = self.invocation()
+        if invocation and (invocation.script or invocation.module):
+            return Path(invocation.script).stem if invocation.script else str(invocation.module)
+        return "study" if study_name.startswith(AUTO_NAME) else study_name
+
+    def home_of(self, study: Any, settings: Settings) -> Home:
+        home = self._homes.get(study)
+        if home is None or self._moves(home, settings):
+            home = Home(self._folder_for(study, settings), self._studies)
+            self._homes[study] = home
+            self._studies += 1
+        return home
+
+    def _moves(self, home: Home, settings: Settings) -> bool:
+        return settings.run_dir not in (None, home.folder.path) or not home.folder.events.exists()
+
+    def _folder_for(self, study: Any, settings: Settings) -> RunFolder:
+        if settings.run_dir:
+            return RunFolder(settings.run_dir)
+        name = self.name(study.study_name)
+        for folder in recent_folders() if settings.resume else ():
+            run = folder.summary()
+            if run.header and run.calls and run.header.name == name:
+                recorded = run.calls[-1].started.study_name
+                unnamed = recorded.startswith(AUTO_NAME) and study.study_name.startswith(AUTO_NAME)
+                in_turn = run.header.invocation is None or run.header.study_index == self._studies
+                if recorded == study.study_name or (unnamed and in_turn):
+                    return folder
+        return new_folder(name, Path.cwd())
+
+    def is_serving(self) -> bool:
+        return threading.get_ident() in self.serving
+
+    def takes_over(self, search: Any) -> bool:
+        """Whether the session has dealt with this call by itself, as a replay does."""
+        return False
+
+
+_current = Session()
+
+
+def current_session() -> Session:
+    return _current
+
+
+def use_session(session: Session) -> None:
+    global _current
+    _current = session

@@ -1,0 +1,46 @@
+"""Turns Ctrl-C, TERM and HUP into an orderly stop, for as long as a run lasts."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+
+from gpusched._api.execution import STOP_SIGNALS, Execution
+
+_DEFAULTS = (signal.SIG_DFL, signal.default_int_handler)
+
+
+@contextmanager
+def stopping_on_signals(execution: Execution, own_loop: bool) -> Iterator[None]:
+    """In the caller's loop, handlers that someone else has set are left alone."""
+    received = 0
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal received
+        received += 1
+        if not own_loop:
+            execution.interrupt(number)
+        elif received > 1 and execution.adapter and execution.adapter.in_users_code:
+            raise KeyboardInterrupt  # the only way out of a callback that hangs
+
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            if own_loop:  # it hears at once, even while this thread is deep in a database driver
+                previous = signal.set_wakeup_fd(
+                    execution.mailbox.writer.fileno(), warn_on_full_buffer=False
+                )
+                undo.callback(signal.set_wakeup_fd, previous)
+            for number in STOP_SIGNALS:
+                handler = signal.getsignal(number)
+                if handler in _DEFAULTS or (own_loop and callable(handler)):
+                    undo.callback(signal.signal, number, signal.signal(number, handle))
+        yield
+
+
+def raise_for(number: int) -> None:
+    """Once the trials have ended: run the program's own handler, then unwind."""
+    handler = signal.getsignal(number)
+    if callable(handler) and handler not in _DEFAULTS:
+        handler(number, None)
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

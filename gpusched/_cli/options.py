@@ -1,0 +1,48 @@
+"""The run options as typer parameters, made from the one table of settings."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from gpusched._values.settings import FLAGS, Flag
+from gpusched._values.study_flags import STORAGE_VARIABLE, STUDY_FLAGS
+
+Command = Callable[..., None]
+
+FolderArgument = Annotated[
+    str | None, typer.Argument(metavar="[DIR]", help="A run folder; by default the latest run.")
+]
+TrialArgument = Annotated[int, typer.Argument(metavar="TRIAL", help="The trial's number.")]
+
+
+def _parameter(name: str, flag: Flag) -> inspect.Parameter:
+    option = typer.Option(flag.name, metavar=flag.metavar or None, help=flag.help)
+    kind, default = (str | None, None) if flag.metavar else (bool, False)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+    )
+
+
+def with_run_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """The command gets `flags`: the options that were given, as typed."""
+    table = {name: flag for name, flag in (FLAGS | STUDY_FLAGS).items() if name not in without}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_flags(**arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in table}
+            if "storage" in table and given["storage"] is None:
+                given["storage"] = os.environ.get(STORAGE_VARIABLE) or None
+            command(flags={k: v for k, v in given.items() if v not in (None, False)}, **arguments)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
+        parameters = [*own, *(_parameter(name, flag) for name, flag in table.items())]
+        with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {p.name: p.annotation for p in parameters}
+        return with_flags
+
+    return decorate

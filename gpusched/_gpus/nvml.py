@@ -1,0 +1,153 @@
+"""Every NVML call. Runs in a process of its own, which answers one line with one line.
+
+A failing GPU can hang NVML for good, and only a process can be abandoned. It also keeps the
+driver's threads and descriptors out of the snapshot that trials are forked from.
+"""
+
+import ctypes
+import os
+import sys
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import pynvml
+from msgspec.structs import replace
+
+from gpusched._gpus.answers import Answer
+from gpusched._values.devices import Gpu, GpuProcess, Inventory
+
+_FATAL = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "NVML says the GPU is lost; it needs a reset or a reboot",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "NVML says the GPU requires a reset",
+    pynvml.NVML_ERROR_NO_PERMISSION: "NVML says this user has no permission to use it",
+}
+_APPLICATION_XIDS = {13, 31, 43, 45, 68, 94, 109}  # a program's fault; the GPU is healthy
+_NVML_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+
+
+def _optional(query: Callable[..., Any], *args: object) -> Any:
+    try:
+        return query(*args)
+    except _NVML_ERRORS:
+        return None
+
+
+def _processes(handle: object) -> tuple[GpuProcess, ...] | None:
+    found: list[GpuProcess] = []
+    for kind, word in [("compute", "Compute"), ("graphics", "Graphics"), ("mps", "MPSCompute")]:
+        name = f"nvmlDeviceGet{word}RunningProcesses"
+        rows = _optional(getattr(pynvml, name), handle)
+        if rows is None and hasattr(pynvml, f"{name}_v2"):
+            rows = _optional(getattr(pynvml, f"{name}_v2"), handle)
+        if rows is None and kind == "compute":
+            return None
+        found += [GpuProcess(row.pid, kind, row.usedGpuMemory) for row in rows or ()]
+    return tuple(found)
+
+
+class Driver:
+    def __init__(self) -> None:
+        pynvml.nvmlInit()
+        self._version = _optional(pynvml.nvmlSystemGetDriverVersion)
+        # Kept from the start: a look-up can fail for every GPU once one of them is lost.
+        self._handles: dict[int, Any] = {}
+        self._known = [Gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        self._events = _optional(pynvml.nvmlEventSetCreate)
+        self._faults: dict[str, str] = {}
+
+    def inventory(self) -> Inventory:
+        self._collect_xids()
+        return Inventory(self._version, tuple(map(self._sample, range(len(self._known)))))
+
+    def _open(self, index: int) -> None:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
+        mig = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+        self._known[index] = Gpu(
+            index,
+            uuid=pynvml.nvmlDeviceGetUUID(handle),
+            name=_optional(pynvml.nvmlDeviceGetName, handle),
+            pci_bus_id=os.fsdecode(pci.busId) if pci else None,
+            mig_enabled=bool(mig and mig[0]),
+        )
+        self._handles[index] = handle
+        if self._events is not None:
+            xid = pynvml.nvmlEventTypeXidCriticalError
+            _optional(pynvml.nvmlDeviceRegisterEvents, handle, xid, self._events)
+
+    def _sample(self, index: int) -> Gpu:
+        try:
+            if index not in self._handles:
+                self._open(index)
+            mode = self._compute_mode(self._handles[index])
+        except pynvml.NVMLError as error:
+            return replace(
+                self._known[index],
+                problem=_FATAL.get(error.value, f"NVML cannot reach it: {error}"),
+                forbidden=error.value == pynvml.NVML_ERROR_NO_PERMISSION,
+            )
+        gpu, handle = self._known[index], self._handles[index]
+        memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        prohibited = mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
+        return replace(
+            gpu,
+            total_memory=memory.total if memory else None,
+            free_memory=memory.free if memory else None,
+            utilization=rates.gpu if rates else None,
+            processes=_processes(handle),
+            problem="its compute mode is Prohibited" if prohibited else self._faults.get(gpu.uuid),
+        )
+
+    @staticmethod
+    def _compute_mode(handle: object) -> int | None:
+        """Doubles as the health check: it is a query that a working GPU answers or declines."""
+        try:
+            return int(pynvml.nvmlDeviceGetComputeMode(handle))
+        except pynvml.NVMLError as error:
+            if error.value in (*_FATAL, pynvml.NVML_ERROR_UNKNOWN):
+                raise
+            return None
+
+    def _collect_xids(self) -> None:
+        while self._events is not None and (
+            event := _optional(pynvml.nvmlEventSetWait, self._events, 0)
+        ):
+            if event.eventData not in _APPLICATION_XIDS:
+                gpu = _optional(pynvml.nvmlDeviceGetUUID, event.device)
+                self._faults[gpu] = f"NVML reported the hardware error Xid {event.eventData}"
+
+
+def _visible_to_cuda() -> tuple[str, ...] | None:
+    """The UUIDs that CUDA shows under the inherited mask. This starts the CUDA driver."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+        count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+        if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+            return None
+        found = []
+        for ordinal in range(count.value):
+            if cuda.cuDeviceGet(ctypes.byref(device), ordinal) or cuda.cuDeviceGetUuid(raw, device):
+                return None
+            found.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+    except (OSError, AttributeError):
+        return None
+    return tuple(found)
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # the driver prints some of its warnings
+    driver = None
+    for question in sys.stdin:
+        try:
+            if question.strip() == "cuda":
+                answer = Answer(cuda_uuids=_visible_to_cuda())
+            else:
+                driver = driver or Driver()
+                answer = Answer(inventory=driver.inventory())
+        except _NVML_ERRORS as error:
+            answer = Answer(error_code=getattr(error, "value", None), error=str(error))
+        answers.write(msgspec.json.encode(answer) + b"\n")

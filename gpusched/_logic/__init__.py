@@ -1,0 +1,1 @@
+"""Decisions as pure code: no I/O and no clock."""

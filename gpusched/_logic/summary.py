@@ -1,0 +1,168 @@
+"""The state of a run, folded from its events."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpusched._values import events as ev
+from gpusched._values.devices import Gpu
+from gpusched._values.outcome import Cause, Outcome
+
+
+@dataclass(slots=True)
+class AttemptSummary:
+    gpus: tuple[str, ...]
+    slot: int
+    started: float
+    ended: float | None = None
+    outcome: Outcome | None = None
+
+
+@dataclass(slots=True)
+class TrialSummary:
+    number: int
+    call: int
+    replaces: int | None = None
+    replaced_by: int | None = None
+    state: str = "RUNNING"
+    cause: Cause | None = None
+    values: tuple[float, ...] | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    attempts: list[AttemptSummary] = field(default_factory=list)
+    outcome: Outcome | None = None  # known before the storage has it
+    step: int | None = None
+    latest_value: float | None = None
+    metrics: dict[str, float] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state != "RUNNING"
+
+
+@dataclass(slots=True)
+class CallSummary:
+    """One `optimize` call, over all the times that it was resumed."""
+
+    started: ev.RunStarted
+    ended: ev.RunEnded | None = None
+    elapsed: float = 0.0
+    stopped: bool = False
+    new_trials: int = 0  # replacements left out: each takes the place of a trial counted here
+
+
+@dataclass
+class RunSummary:
+    header: ev.Header | None = None
+    calls: list[CallSummary] = field(default_factory=list)
+    trials: dict[int, TrialSummary] = field(default_factory=dict)
+    queued: dict[int, dict[str, Any]] = field(default_factory=dict)
+    gpus: dict[str, Gpu] = field(default_factory=dict)
+    withdrawn: dict[str, str] = field(default_factory=dict)
+    waiting: dict[str, str] = field(default_factory=dict)
+    best: TrialSummary | None = None  # of a study with one objective
+    last_time: float = 0.0
+
+    def apply(self, event: ev.Event) -> None:
+        if self.calls and not self.calls[-1].ended and not isinstance(event, ev.RunStarted):
+            self.calls[-1].elapsed += max(0.0, event.time - self.last_time)
+        self.last_time = event.time
+        match event:
+            case ev.Header():
+                self.header = event
+            case ev.RunStarted():
+                self._begin_call(event)
+            case ev.RunEnded() if self.calls:
+                self.calls[-1].ended = event
+                self.waiting = {}
+            case ev.StudyStopped() if self.calls:
+                self.calls[-1].stopped = True
+            case ev.TrialQueued():
+                self.queued[event.number] = event.params
+            case ev.GpusSampled():
+                self.gpus.update((gpu.uuid, gpu) for gpu in event.gpus)
+            case ev.GpuWithdrawn():
+                self.withdrawn[event.uuid] = event.reason
+            case ev.Waiting():
+                self.waiting = event.reasons
+            case _ if self.calls and (number := getattr(event, "number", None)) is not None:
+                self._apply_to_trial(number, event)
+
+    def _begin_call(self, event: ev.RunStarted) -> None:
+        if self.calls and self.calls[-1].started.call == event.call:
+            self.calls[-1].started, self.calls[-1].ended = event, None
+        else:
+            self.calls.append(CallSummary(event))
+        self.gpus.update((gpu.uuid, gpu) for gpu in event.gpus)
+        self.withdrawn, self.waiting, self.queued = {}, {}, {}
+
+    def _apply_to_trial(self, number: int, event: ev.Event) -> None:
+        # Any event opens a trial, so that one damaged line loses no more than itself.
+        if (trial := self.trials.get(number)) is None:
+            trial = self.trials[number] = TrialSummary(number, self.calls[-1].started.call)
+            self.queued.pop(number, None)
+            trial.replaces = getattr(event, "replaces", None)
+            if trial.replaces is None:
+                self.calls[-1].new_trials += 1
+            elif trial.replaces in self.trials:
+                self.trials[trial.replaces].replaced_by = number
+        match event:
+            case ev.AttemptStarted():
+                trial.attempts.append(AttemptSummary(event.gpus, event.slot, event.time))
+            case ev.Suggested():
+                trial.params[event.name] = event.value
+            case ev.Reported():
+                trial.step, trial.latest_value = event.step, event.value
+            case ev.Logged():
+                trial.metrics = (trial.metrics or {}) | event.metrics
+            case ev.ResultReceived():
+                trial.outcome = event.outcome
+            case ev.AttemptEnded():
+                trial.outcome = event.outcome if event.final else None
+                if trial.attempts:
+                    trial.attempts[-1].ended = event.time
+                    trial.attempts[-1].outcome = event.outcome
+            case ev.TrialFinished():
+                trial.state, trial.values, trial.cause = event.state, event.values, event.cause
+                trial.params.update(event.params)
+                if self._beats_best(trial):
+                    self.best = trial
+
+    def _beats_best(self, trial: TrialSummary) -> bool:
+        directions = self.calls[-1].started.directions
+        if trial.state != "COMPLETE" or not trial.values or len(directions) != 1:
+            return False
+        if self.best is None or not self.best.values:
+            return True
+        if directions[0] == "maximize":
+            return trial.values > self.best.values
+        return trial.values < self.best.values
+
+    def failure_groups(self) -> list[list[TrialSummary]]:
+        """Failed trials whose messages differ only in numbers, the largest group first."""
+        groups: dict[tuple[str, str], list[TrialSummary]] = {}
+        for trial in self.trials.values():
+            if trial.cause not in (None, "interrupted") and trial.replaced_by is None:
+                message = trial.outcome.message if trial.outcome else ""
+                shape = re.sub(r"0x[0-9a-f]+|-?\d+(\.\d+)?(e[+-]?\d+)?", "#", message)
+                groups.setdefault((str(trial.cause), shape), []).append(trial)
+        return sorted(groups.values(), key=len, reverse=True)
+
+    def origin_of(self, number: int) -> int:
+        """The first trial in the chain of replacements that leads to this one."""
+        while (replaces := self.trials[number].replaces) is not None and replaces in self.trials:
+            number = replaces
+        return number
+
+    def seeds_for(self, trial: TrialSummary) -> dict[str, int]:
+        return next(c.started.seeds for c in reversed(self.calls) if c.started.call == trial.call)
+
+    def where(self, gpus: Iterable[str]) -> str:
+        return ", ".join(self.gpus[g].label if g in self.gpus else g for g in gpus) or "CPU"
+
+
+def summarize(events: Iterable[ev.Event]) -> RunSummary:
+    summary = RunSummary()
+    for event in events:
+        summary.apply(event)
+    return summary

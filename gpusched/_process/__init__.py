@@ -1,0 +1,1 @@
+"""The scheduler's side of starting and ending process trees."""

@@ -1,0 +1,110 @@
+"""Chooses the start method, and starts the process that all others are forked from."""
+
+import os
+import socket
+import subprocess
+from contextlib import suppress
+
+from gpusched._process.packing import Packed, pack
+from gpusched._values.errors import SetupError
+from gpusched._values.events import Notice
+from gpusched._values.interpreter import python_command
+from gpusched._values.settings import StartMethod
+from gpusched._worker import remote, safety
+from gpusched._worker.inheritance import Inheritance
+from gpusched._worker.origins import serve_snapshot
+from gpusched._worker.work import Work
+
+
+class Origin:
+    """Make it in the caller's thread, before gpusched has started any of its own."""
+
+    def __init__(self, work: Work, method: StartMethod) -> None:
+        self.notices: list[Notice] = []
+        self._work = work
+        self._packed: Packed | None = None
+        self._snapshot: int | None = None
+        self._interpreters: list[subprocess.Popen[bytes]] = []
+        self._environment, self._cwd = dict(os.environ), os.getcwd()
+        obstacle = self._obstacle_to_fork(method)
+        if obstacle is None:
+            self.method = "fork"
+            self.connection = self._take_snapshot()
+            return
+        self.method = "spawn" if method == "spawn" else "forkserver"
+        self.connection = self.start_interpreter(obstacle)
+        if method == "auto":
+            self.notices.insert(0, Notice(f"Trials start by forkserver, not fork: {obstacle}."))
+
+    @property
+    def libraries(self) -> list[str]:
+        return self._packed.libraries if self._packed else []
+
+    def _obstacle_to_fork(self, method: StartMethod) -> str | None:
+        if method in ("forkserver", "spawn"):
+            return f"the start method is {method}"
+        if safety.cuda_has_started():
+            if method == "fork":
+                raise SetupError(
+                    "The start method cannot be fork: CUDA has been started in this process, so "
+                    "forked trials could not use their GPUs. Use auto or forkserver."
+                )
+            return "CUDA has been started in this process"
+        thread = safety.thread_in_the_way()
+        if thread and method == "auto":
+            return f"this process runs another thread ({thread}), which a fork would lose"
+        if thread:
+            text = f"Forking although another thread ({thread}) is running: trials may hang."
+            self.notices.append(Notice(text, warning=True))
+        return None
+
+    def _take_snapshot(self) -> socket.socket:
+        remote.warm_up(self._work.study)
+        inheritance = Inheritance()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._snapshot = safety.fork()
+            if self._snapshot == 0:
+                try:
+                    ours.close()
+                    serve_snapshot(theirs, inheritance, self._work)
+                finally:
+                    os._exit(1)
+        return ours
+
+    def start_interpreter(self, why_no_fork: str) -> socket.socket:
+        """Also the way back when every process of a snapshot has been killed."""
+        if self._packed is None:
+            self._packed = pack(self._work, why_no_fork)
+            if names := ", ".join(self._packed.left_behind):
+                text = (
+                    f"These cannot be pickled, so trials see them as a fresh import does: {names}."
+                )
+                self.notices.append(Notice(text, warning=True))
+        ours, theirs = socket.socketpair()
+        descriptors = theirs.fileno(), self._packed.descriptor
+        with theirs:
+            process = subprocess.Popen(
+                python_command("gpusched._worker.origins", self.method, *map(str, descriptors)),
+                pass_fds=descriptors,
+                env=self._environment | {"PYTHONUNBUFFERED": "1"},
+                cwd=self._cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self._interpreters.append(process)
+        return ours
+
+    def close(self) -> None:
+        """The origin leaves once its pipe is closed and its children have gone."""
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+        self.connection.close()
+        if self._snapshot:
+            with suppress(ChildProcessError):
+                os.waitpid(self._snapshot, 0)
+        for process in self._interpreters:
+            process.wait()
+        if self._packed:
+            os.close(self._packed.descriptor)

@@ -1,0 +1,91 @@
+"""Messages over a Unix socket, for the event loop."""
+
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+
+import anyio
+
+from gpusched._values.messages import Deframer, Message, frame
+
+
+class Pipe:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._socket = connection
+        self._deframer = Deframer()
+        self._sending = anyio.Lock(fast_acquire=True)
+
+    async def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        rest = memoryview(frame(message))
+        rights = struct.pack(f"{len(descriptors)}i", *descriptors)
+        extra = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if descriptors else []
+        async with self._sending:
+            while rest:
+                try:
+                    rest = rest[self._socket.sendmsg([rest], extra, socket.MSG_NOSIGNAL) :]
+                    extra = []
+                except BlockingIOError:
+                    await anyio.wait_writable(self._socket)
+
+    def send_now(self, message: Message) -> None:
+        """For a small message on a quiet pipe."""
+        self._socket.send(frame(message), socket.MSG_NOSIGNAL)
+
+    async def receive(self) -> Message | None:
+        """None once the other end has closed."""
+        while (message := self._deframer.pop()) is None:
+            await anyio.wait_readable(self._socket)
+            try:
+                data = self._socket.recv(2**18)
+            except BlockingIOError:
+                continue
+            except ConnectionError:
+                return None
+            if not data:
+                return None
+            self._deframer.feed(data)
+        return message
+
+    def stop_reading(self) -> None:
+        """What was sent can still be read; after it comes the end, whoever holds the other end."""
+        self._socket.shutdown(socket.SHUT_RD)
+
+    def close(self) -> None:
+        with suppress(OSError):  # a child that the script forked may hold a copy of this end
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+
+class Listener:
+    """Where an attempt's processes connect. The name is abstract, so it leaves no file behind."""
+
+    def __init__(self) -> None:
+        self.address = f"gpusched-{secrets.token_hex(12)}"
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.setblocking(False)
+        self._socket.bind("\0" + self.address)
+        self._socket.listen(socket.SOMAXCONN)
+
+    async def wait(self) -> None:
+        await anyio.wait_readable(self._socket)
+
+    def accept_all(self) -> list[Pipe]:
+        """Anyone can find the name, so only this user's processes are let in."""
+        pipes: list[Pipe] = []
+        while True:
+            try:
+                connection, _ = self._socket.accept()
+            except BlockingIOError:
+                return pipes
+            peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            if struct.unpack("iII", peer)[1] == os.geteuid():
+                pipes.append(Pipe(connection))
+            else:
+                connection.close()
+
+    def close(self) -> None:
+        self._socket.close()

@@ -1,0 +1,49 @@
+"""Checkpoint folders: made, inherited, written atomically and thinned out."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gpusched._record.folder import RunFolder
+
+_PARTIAL = ".partial-"
+
+
+def prepare(folder: RunFolder, number: int, origin: int) -> None:
+    """A replacement's folder is a link to its origin's, so no crash can come between the two."""
+    folder.checkpoint(origin).mkdir(parents=True, exist_ok=True)
+    if origin != number and not folder.checkpoint(number).exists():
+        folder.trial(number).mkdir(exist_ok=True)
+        target = os.path.relpath(folder.checkpoint(origin), folder.trial(number))
+        folder.checkpoint(number).symlink_to(target)
+
+
+def drop_partial(directory: Path) -> None:
+    """Remove what an attempt was writing when it ended."""
+    for partial in directory.glob(f"{_PARTIAL}*"):
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def discard(directory: Path) -> None:
+    real = directory.resolve()
+    shutil.rmtree(real, ignore_errors=True)
+    real.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def write_atomically(directory: Path, name: str) -> Iterator[Path]:
+    target = directory / name
+    # The same file name in a scratch folder: Keras and NumPy go by the suffix.
+    with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=directory) as scratch:
+        partial = Path(scratch) / target.name
+        yield partial
+        if not partial.is_file():
+            found = ", ".join(sorted(os.listdir(scratch))) or "nothing"
+            raise FileNotFoundError(f"the block must write the file {name}, but it wrote {found}")
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial.replace(target)

@@ -1,0 +1,158 @@
+"""One attempt, from its launch until its whole process tree is dead."""
+
+import os
+import signal
+import time
+from contextlib import closing
+
+import anyio
+from msgspec.structs import replace
+
+from gpusched._logic.diagnosis import Halt, conclude
+from gpusched._logic.placement import Lease
+from gpusched._process.launcher import Process
+from gpusched._process.pipe import Listener
+from gpusched._record import checkpoints
+from gpusched._scheduler.conversation import Conversation
+from gpusched._scheduler.services import Services
+from gpusched._values.errors import one_line
+from gpusched._values.events import AttemptStarted, ResultReceived
+from gpusched._values.messages import Ended, Launch, Result
+from gpusched._values.outcome import Cause, Outcome
+from gpusched._values.units import show_duration
+from gpusched._worker.frameworks import cpu_only_warning
+
+_SHORTEST_EXIT_WAIT = 5.0
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Attempt:
+    def __init__(self, services: Services, number: int, index: int, lease: Lease) -> None:
+        self.number, self.index, self.lease = number, index, lease
+        self.ended = Ended(None)
+        self._services, self._settings = services, services.settings
+        self._process: Process | None = None
+        self._launching = anyio.CancelScope()
+        self._halt: Halt | None = None
+        self._result: Result | None = None
+        self._returned = anyio.Event()
+
+    def halt(self, cause: Cause, message: str, *, at_once: bool = False) -> None:
+        """TERM, grace, KILL. The first reason given is the attempt's cause."""
+        self._halt = self._halt or Halt(cause, message, time.monotonic())
+        self._launching.cancel()
+        if self._process:
+            self._process.stop(0 if at_once else self._settings.grace, cause == "stalled")
+
+    async def run(self) -> Outcome:
+        services = self._services
+        folder, summary = services.recorder.folder, services.recorder.summary
+        services.pool.emit(
+            AttemptStarted(self.number, self.index, self.lease.slot, self.lease.gpus)
+        )
+        try:
+            checkpoints.prepare(folder, self.number, summary.origin_of(self.number))
+        except OSError as error:
+            services.recorder.on_error(error)
+        try:
+            await self._run_process()
+        except OSError as error:  # out of descriptors, most likely
+            self.ended = Ended(None, start_error=one_line(error))
+        if self._result is None or self._result.outcome.cause:
+            checkpoints.drop_partial(folder.checkpoint(self.number))
+            await self._look_for_outside_cause()
+        return self._conclusion()
+
+    async def _run_process(self) -> None:
+        services, settings = self._services, self._settings
+        with (
+            closing(Listener()) as listener,
+            services.environments.for_attempt(
+                self.number, self.index, self.lease, listener.address
+            ) as environment,
+        ):
+            order = Launch(
+                environment,
+                services.environments.threads,
+                os.fsencode(services.recorder.folder.output(self.number)),
+                settings.log_limit,
+                settings.grace,
+                settings.trial_timeout,
+                announce_output=settings.stall_timeout is not None,
+            )
+            with self._launching:
+                self._process = await services.launcher.launch(order)
+            if self._process:
+                if self._halt:
+                    self._process.stop(0)
+                try:
+                    await self._attend(self._process, listener)
+                finally:
+                    services.launcher.release(self._process)
+
+    async def _attend(self, process: Process, listener: Listener) -> None:
+        async with anyio.create_task_group() as talks:
+            conversation = Conversation(
+                self._services, self.number, self.index, talks, self._take_result, self._garbled
+            )
+            async with anyio.create_task_group() as watchers:
+                watchers.start_soon(conversation.listen, listener)
+                watchers.start_soon(self._watch_silence, conversation, process)
+                self.ended = await process.wait(conversation.heard)
+                watchers.cancel_scope.cancel()
+            conversation.finish(listener)
+
+    def _garbled(self, reason: str) -> None:
+        self.halt("bad-value", reason)
+
+    def _take_result(self, result: Result) -> None:
+        services = self._services
+        assert self._process
+        self._result = result
+        self._returned.set()
+        services.launcher.learn(result.late_imports)
+        for build in result.cpu_only:
+            services.recorder.warn(cpu_only_warning(build))
+        in_time = result.at < min(self._process.deadline, self._halt.at if self._halt else 1e300)
+        if in_time and result.outcome.cause is None:
+            services.recorder.write(
+                ResultReceived(self.number, self._without_secrets(result.outcome))
+            )
+
+    async def _watch_silence(self, conversation: Conversation, process: Process) -> None:
+        limit = self._settings.stall_timeout
+        while limit and not self._returned.is_set():
+            if conversation.silence() >= limit:
+                self.halt("stalled", f"stalled: no report or output for {show_duration(limit)}")
+                return
+            with anyio.move_on_after(limit - conversation.silence()):
+                await self._returned.wait()
+        await self._returned.wait()
+        wait = max(self._settings.grace, _SHORTEST_EXIT_WAIT)
+        await anyio.sleep(wait)
+        self._services.recorder.warn(
+            f"A trial was ended {show_duration(wait)} after its objective returned, since a "
+            "thread, child or exit hook kept it alive. Its result counts. --grace sets this wait."
+        )
+        process.stop(min(self._settings.grace, 1.0))
+
+    async def _look_for_outside_cause(self) -> None:
+        """A lost GPU, or a signal sent to the whole job, can reach the trial before us."""
+        if self._halt or self.ended.timed_out_at:
+            return
+        if self._result is None and -(self.ended.status or 0) in _STOP_SIGNALS:
+            await anyio.sleep(0.2)
+        await self._services.pool.check_now()
+        if self._halt and (self._halt.cause == "gpu-lost" or self._interrupted_itself()):
+            self._result = None
+
+    def _interrupted_itself(self) -> bool:
+        return self._result is not None and "KeyboardInterrupt" in self._result.outcome.message
+
+    def _conclusion(self) -> Outcome:
+        outcome = conclude(self._result, self.ended, self._halt, self._settings.trial_timeout)
+        return self._without_secrets(outcome)
+
+    def _without_secrets(self, outcome: Outcome) -> Outcome:
+        hide = self._services.recorder.secrets.hide
+        return replace(outcome, message=hide(outcome.message), details=hide(outcome.details))

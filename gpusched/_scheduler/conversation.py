@@ -1,0 +1,150 @@
+"""The scheduler's end of one attempt's pipe."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+from anyio.abc import TaskGroup
+
+from gpusched._process.pipe import Listener, Pipe
+from gpusched._scheduler.services import Services
+from gpusched._scheduler.threads import Bell
+from gpusched._values.events import Logged, Reported
+from gpusched._values.messages import Call, Log, Message, PipeError, Report, Result
+
+MESSAGES_PER_SECOND = 2000
+BURST = 10_000
+MOST_METRICS = 1000
+_MOST_UNSTORED = 1000
+
+
+class Conversation:
+    """Reads one message at a time, so a trial that floods its pipe waits for itself alone."""
+
+    def __init__(
+        self,
+        services: Services,
+        number: int,
+        attempt: int,
+        tasks: TaskGroup,
+        on_result: Callable[[Result], None],
+        on_garbage: Callable[[str], None],
+    ) -> None:
+        self._services, self._number, self._attempt = services, number, attempt
+        self._tasks, self._on_result, self._on_garbage = tasks, on_result, on_garbage
+        self._pipes: set[Pipe] = set()
+        self._unstored: deque[Report] = deque()
+        self._storing = False
+        self._stored = Bell()
+        self._being_served = 0
+        self._paced_until = -math.inf
+        self._over = False
+        self._last_heard = time.monotonic()
+
+    def heard(self) -> None:
+        self._last_heard = time.monotonic()
+
+    def silence(self) -> float:
+        """Time spent waiting for the sampler or the storage is not the trial's silence."""
+        return 0.0 if self._being_served else time.monotonic() - self._last_heard
+
+    async def listen(self, listener: Listener) -> None:
+        while True:
+            await listener.wait()
+            self._accept(listener)
+
+    def finish(self, listener: Listener) -> None:
+        """The tree is dead: read what it left in its pipes, and no more."""
+        self._over = True
+        self._accept(listener)
+        for pipe in self._pipes:
+            pipe.stop_reading()
+
+    def _accept(self, listener: Listener) -> None:
+        for pipe in listener.accept_all():
+            self._pipes.add(pipe)
+            self._tasks.start_soon(self._serve, pipe)
+
+    async def _serve(self, pipe: Pipe) -> None:
+        try:
+            while message := await pipe.receive():
+                self._being_served += 1
+                try:
+                    await self._pace()
+                    await self._handle(message, pipe)
+                finally:
+                    self._being_served -= 1
+                    self.heard()
+        except PipeError as error:
+            self._on_garbage(str(error))
+        finally:
+            self._pipes.remove(pipe)
+            pipe.close()
+
+    async def _pace(self) -> None:
+        now = time.monotonic()
+        earliest = now - BURST / MESSAGES_PER_SECOND
+        self._paced_until = max(self._paced_until, earliest) + 1 / MESSAGES_PER_SECOND
+        if self._paced_until > now + 0.01 and not self._over:
+            await anyio.sleep(self._paced_until - now)
+
+    async def _handle(self, message: Message, pipe: Pipe) -> None:
+        services, who = self._services, (self._number, self._attempt)
+        match message:
+            case Report(step, value):
+                services.pool.emit(Reported(*who, step, value))
+                self._unstored.append(message)
+                if not self._storing:
+                    self._storing = True
+                    self._tasks.start_soon(self._store)
+                await self._until_unstored(_MOST_UNSTORED)
+            case Log(step, metrics):
+                services.pool.emit(Logged(*who, step, self._within_limits(metrics)))
+            case Result():
+                self._on_result(message)
+            case Call():
+                await self._until_unstored(0)  # the pruner must see the latest report
+                if reply := await services.study_thread.call(self._answer, message):
+                    with suppress(OSError):
+                        await pipe.send(reply)
+            case _:
+                raise PipeError(f"the pipe holds a {type(message).__name__}, which no trial sends")
+
+    def _answer(self, call: Call) -> Message | None:
+        if self._over and call.method in ("suggest", "should_prune"):  # nobody is waiting
+            return None
+        with suppress(KeyboardInterrupt):  # a second Ctrl-C, to get out of a slow sampler
+            return self._services.study.answer(self._number, call)
+        return None
+
+    def _within_limits(self, metrics: dict[str, float]) -> dict[str, float]:
+        """The names of a trial's metrics are held in memory, so their number is bounded."""
+        names = set(self._services.recorder.summary.trials[self._number].metrics or ())
+        kept = {}
+        for name, value in metrics.items():
+            if len(name) <= 200 and (name in names or len(names) < MOST_METRICS):
+                names.add(name)
+                kept[name] = value
+        if len(kept) < len(metrics):
+            self._services.recorder.warn(
+                f"Some metrics were left out: a trial may log {MOST_METRICS} names, "
+                "of up to 200 characters each."
+            )
+        return kept
+
+    async def _store(self) -> None:
+        """Apart from reading, so that a result never waits behind reports for a locked database."""
+        services = self._services
+        while self._unstored:
+            await services.study_thread.call(
+                services.study.store_reports, self._number, self._unstored
+            )
+            self._stored.ring()
+        self._storing = False
+
+    async def _until_unstored(self, most: int) -> None:
+        while len(self._unstored) > most:
+            await self._stored.next_ring().wait()

@@ -1,0 +1,60 @@
+"""The variables through which an attempt learns its device, its folders and its pipe."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpusched._gpus.discovery import Devices
+from gpusched._logic.placement import Lease
+from gpusched._record.recorder import Recorder
+from gpusched._values import context
+from gpusched._worker.reentry import SITE_FOLDER
+from gpusched._worker.seeds import trial_seeds
+from gpusched._worker.threads import usable_cpus
+
+
+class Environments:
+    def __init__(self, devices: Devices, recorder: Recorder, entry_script: str | None) -> None:
+        self._devices, self._recorder, self._entry_script = devices, recorder, entry_script
+        self.threads = max(1, usable_cpus() // devices.policy.slots)
+        self._ports: set[int] = set()
+        self._common = {
+            "PYTHONUNBUFFERED": "1",
+            "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),
+        }
+        if entry_script:
+            path = [SITE_FOLDER, *filter(None, [os.environ.get("PYTHONPATH")])]
+            self._common["PYTHONPATH"] = os.pathsep.join(path)
+
+    @contextmanager
+    def for_attempt(
+        self, number: int, attempt: int, lease: Lease, address: str
+    ) -> Iterator[dict[str, str]]:
+        """Its rendezvous port is no other attempt's while the block lasts."""
+        folder, summary = self._recorder.folder, self._recorder.summary
+        origin = summary.trials[summary.origin_of(number)]
+        assignment = context.Assignment(
+            number,
+            attempt,
+            list(lease.gpus),
+            str(folder.trial(number)),
+            str(folder.checkpoint(number)),
+            address,
+            trial_seeds(summary.seeds_for(origin), origin.number),
+            self._entry_script,
+        )
+        port = self._free_port()
+        self._ports.add(port)
+        try:
+            own = {context.VARIABLE: assignment.to_text(), "MASTER_PORT": str(port)}
+            yield self._common | self._devices.variables(lease) | own
+        finally:
+            self._ports.remove(port)
+
+    def _free_port(self) -> int:
+        while True:
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", 0))
+                if (port := int(probe.getsockname()[1])) not in self._ports:
+                    return port

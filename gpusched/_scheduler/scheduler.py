@@ -1,0 +1,244 @@
+"""Keeps the pool full of trials until the budget is spent or something stops the run."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import anyio
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from gpusched._logic import retry
+from gpusched._logic.diagnosis import signal_name
+from gpusched._logic.placement import Lease, Request
+from gpusched._record.errorlog import append_error
+from gpusched._scheduler.attempt import Attempt
+from gpusched._scheduler.housekeeping import CheckpointThinner, keep_synced
+from gpusched._scheduler.services import Services
+from gpusched._study.exhaustive import Supply
+from gpusched._study.patience import StorageFailed
+from gpusched._values.errors import RunFailed
+from gpusched._values.events import AttemptEnded, Notice
+from gpusched._values.outcome import Cause, Outcome, failure
+from gpusched._values.units import show_duration
+
+_ASK_AGAIN_SECONDS = 0.05
+
+
+class TrialTraceback(Exception):
+    """Shows a trial's traceback above the error that it led to."""
+
+
+def failed_because(message: str, outcome: Outcome) -> RunFailed:
+    error = RunFailed(f"{message} {outcome.message}")
+    error.__cause__ = TrialTraceback(f"{outcome.message}\n{outcome.details}".rstrip())
+    return error
+
+
+@dataclass
+class Ending:
+    """Why the run starts no more trials, if it is not for its budget."""
+
+    error: BaseException | None = None
+    interrupted: bool = False
+    signal: int | None = None
+    halt: Outcome | None = None  # what becomes of the trials that are running
+
+
+class Scheduler:
+    def __init__(self, services: Services) -> None:
+        self.ending = Ending()
+        self.last_failure: Outcome | None = None
+        self._services, self._settings = services, services.settings
+        self._pool, self._recorder = services.pool, services.recorder
+        self._call = services.recorder.summary.calls[-1]
+        self._began = time.monotonic() - self._call.elapsed
+        self._attempts: dict[int, Attempt] = {}
+        self._waiting: deque[Request] = deque()  # further attempts, which go before new trials
+        self._failures = 0
+        self._thinner = CheckpointThinner(services)
+        self._pool.on_fault = self._move_trials_off
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as background:
+            background.start_soon(self._pool.watch)
+            background.start_soon(keep_synced, self._services)
+            async with anyio.create_task_group() as trials:
+                await self._dispatch(trials)
+            background.cancel_scope.cancel()
+
+    # ---- ways to stop ----
+
+    def interrupt(self, signal: int | None = None) -> None:
+        """The first time with grace, the second at once."""
+        again, ending = self.ending.interrupted, self.ending
+        ending.interrupted, ending.signal = True, ending.signal or signal
+        if not again and self._attempts:
+            grace = show_duration(self._settings.grace)
+            hint = " Ctrl-C again kills them at once." if signal == 2 else ""
+            self._recorder.write(Notice(f"Stopping: trials have {grace} to end.{hint}"))
+        message = f"interrupted by {signal_name(signal)}" if signal else "interrupted"
+        self._halt_all("interrupted", message, at_once=again)
+
+    def disk_failed(self, error: OSError) -> None:
+        reason = f"{error.strerror} ({error.filename})" if error.filename else str(error)
+        self.fail(
+            RunFailed(f"The run folder cannot be written: {reason}. Free some space, then resume.")
+        )
+        self._halt_all("interrupted", "interrupted: the run folder cannot be written")
+
+    def fail(self, error: BaseException) -> None:
+        """Start no more trials. Those that are running may finish: their results are good."""
+        if self.ending.error is None:
+            self.ending.error = error
+            if self._attempts and isinstance(error, Exception):
+                self._recorder.warn("The run is stopping; the trials that are running may finish.")
+        self._pool.changed.ring()
+
+    def _halt_all(self, cause: Cause, message: str, *, at_once: bool = False) -> None:
+        self.ending.halt = self.ending.halt or failure(cause, message)
+        self._services.study.give_up()
+        for attempt in self._attempts.values():
+            attempt.halt(cause, message, at_once=at_once)
+        self._pool.changed.ring()
+
+    def _move_trials_off(self, uuid: str, reason: str) -> None:
+        for attempt in self._attempts.values():
+            if uuid in attempt.lease.gpus:
+                attempt.halt("gpu-lost", reason)
+        if why := self._pool.why_none_is_left():
+            self.ending.halt = self.ending.halt or failure("gpu-lost", reason)
+            self.ending.error = self.ending.error or RunFailed(why)
+
+    # ---- new trials ----
+
+    async def _dispatch(self, trials: TaskGroup) -> None:
+        while not (self.ending.error or self.ending.interrupted):
+            changed = self._pool.changed.next_ring()
+            spent = not self._budget_left() and not self._services.study.has_replacements
+            lease = None if self._waiting or spent else self._pool.take(Request())
+            answer = await self._ask(lease) if lease else Supply.SPENT if spent else None
+            if lease and isinstance(answer, int):
+                trials.start_soon(self._trial, answer, lease)
+            elif answer is Supply.SPENT:
+                return
+            elif answer is Supply.LATER:
+                await anyio.sleep(_ASK_AGAIN_SECONDS)
+            else:
+                await changed.wait()
+
+    def _budget_left(self) -> bool:
+        n_trials, timeout = self._settings.n_trials, self._settings.timeout
+        return (n_trials is None or self._call.new_trials < n_trials) and (
+            timeout is None or time.monotonic() - self._began < timeout
+        )
+
+    async def _ask(self, lease: Lease) -> int | Supply:
+        def ask() -> int | Supply:
+            # Decided when its turn comes: the `tell` before it may have stopped the run.
+            stopping = self.ending.error or self.ending.interrupted
+            return Supply.SPENT if stopping else self._services.study.ask(self._budget_left())
+
+        answer: int | Supply = Supply.SPENT
+        try:
+            answer = await self._services.study_thread.call(ask)
+        except anyio.get_cancelled_exc_class():
+            raise
+        except BaseException as error:
+            self.fail(error)
+        if not isinstance(answer, int):
+            self._pool.give_back(lease)
+        return answer
+
+    # ---- one trial ----
+
+    async def _trial(self, number: int, lease: Lease) -> None:
+        past: list[retry.PastAttempt] = []
+        while True:
+            attempt = Attempt(self._services, number, len(past), lease)
+            outcome = await self._attempt(attempt)
+            past.append(retry.PastAttempt(lease, outcome))
+            request = retry.next_request(number, past, self._settings)
+            if request is None:
+                outcome = retry.as_recorded(outcome, self._settings)
+            self._record_end(attempt, outcome, final=request is None)
+            if request is None:
+                self._count_failure(outcome)
+            else:
+                self._waiting.append(request)
+            # No checkpoint from here to the `tell`, so that it is queued before the next `ask`.
+            self._pool.give_back(lease)
+            if request is None:
+                break
+            if (again := await self._wait_for_place(request)) is None:
+                outcome = self.ending.halt or outcome
+                break
+            lease = again
+        await self._services.study_thread.call(self._tell, number, outcome)
+        self._thinner.consider(number)
+        self._pool.changed.ring()
+
+    async def _attempt(self, attempt: Attempt) -> Outcome:
+        self._attempts[attempt.number] = attempt
+        if (halt := self.ending.halt) and halt.cause:
+            attempt.halt(halt.cause, halt.message)
+        try:
+            outcome = await attempt.run()
+        except RunFailed as error:  # no process can be started any more
+            self.fail(error)
+            outcome = failure("interrupted", str(error))
+        finally:
+            del self._attempts[attempt.number]
+        ended = attempt.ended
+        if ended.survivors:
+            pids = ", ".join(map(str, ended.survivors))
+            self._recorder.warn(f"Process {pids} of trial {attempt.number} cannot be killed.")
+            for uuid in attempt.lease.gpus:
+                self._pool.withdraw(uuid, f"process {pids} on it cannot be killed")
+        if ended.log_error:
+            self.disk_failed(OSError(ended.log_error))
+        self._pool.judge(attempt.lease, outcome)
+        return outcome
+
+    def _record_end(self, attempt: Attempt, outcome: Outcome, final: bool) -> None:
+        summary, number = self._recorder.summary, attempt.number
+        if outcome.cause:
+            try:
+                path, tail = self._recorder.folder.error(number), attempt.ended.output_tail
+                append_error(path, summary, summary.trials[number], outcome, tail)
+            except OSError as error:
+                self.disk_failed(error)
+        brief = replace(outcome, details="")  # error.log has them; the summary stays small
+        self._pool.emit(AttemptEnded(number, attempt.index, brief, final))
+
+    def _count_failure(self, outcome: Outcome) -> None:
+        self._failures = retry.failures_in_a_row(self._failures, outcome)
+        if outcome.state == "FAIL" and outcome.cause != "interrupted":
+            self.last_failure = outcome
+        if 0 < self._settings.max_failures <= self._failures and outcome.state == "FAIL":
+            message = f"Stopped after {self._failures} failures in a row (--max-failures):"
+            self.fail(failed_because(message, outcome))
+
+    async def _wait_for_place(self, request: Request) -> Lease | None:
+        try:
+            while self.ending.halt is None:
+                changed = self._pool.changed.next_ring()
+                if self._waiting[0] is request and (lease := self._pool.take(request)):
+                    return lease
+                await changed.wait()
+            return None
+        finally:
+            self._waiting.remove(request)
+            self._pool.changed.ring()
+
+    def _tell(self, number: int, outcome: Outcome) -> None:
+        """In the study's thread, where an error must be known before the next `ask`."""
+        try:
+            self._services.study.tell(number, outcome)
+        except BaseException as error:
+            if isinstance(error, StorageFailed):
+                self._recorder.warn(
+                    f"Trial {number} could not be stored ({error}). It is kept in the run "
+                    "folder, and resume stores it."
+                )
+            self.ending.error = self.ending.error or error

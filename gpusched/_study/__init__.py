@@ -1,0 +1,1 @@
+"""The scheduler's one adapter to Optuna and its private names."""

@@ -1,0 +1,205 @@
+"""Does for the scheduler what `Study.optimize` does for itself. All of it runs in one thread."""
+
+import copy
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import optuna
+from optuna.progress_bar import _ProgressBar
+from optuna.trial import FrozenTrial, TrialState
+
+from gpusched._record.recorder import Recorder
+from gpusched._study import marks
+from gpusched._study.exhaustive import Supply, is_brute_force, is_exhaustive, supply
+from gpusched._study.heartbeat import Heartbeat
+from gpusched._study.ledger import Ledger
+from gpusched._study.mirror import Mirror
+from gpusched._study.patience import Patience, StorageFailed
+from gpusched._study.recovery import close_dead_runs_trials, recover
+from gpusched._study.requests import Requests
+from gpusched._study.watched import WatchedStorage, is_in_memory
+from gpusched._values.errors import one_line
+from gpusched._values.events import Notice, StudyStopped, TrialQueued
+from gpusched._values.messages import Call, Reply, Report
+from gpusched._values.outcome import Outcome
+from gpusched._values.settings import Settings
+from gpusched._values.text import as_json
+
+Callback = Callable[[optuna.Study, FrozenTrial], None]
+
+_TURN = 0.02  # how long one trial's reports may hold the thread
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The arguments of `optimize` that act between trials."""
+
+    callbacks: Sequence[Callback] = ()
+    show_progress_bar: bool = False
+
+
+class StudyAdapter:
+    def __init__(
+        self, study: optuna.Study, settings: Settings, hooks: Hooks, recorder: Recorder
+    ) -> None:
+        self._study, self._settings, self._hooks, self._recorder = study, settings, hooks, recorder
+        self._ledger = Ledger(study, recorder)
+        self._requests = Requests(study, recorder)
+        self._patience = Patience(study._storage, recorder)
+        self._mirror: Mirror | None = None
+        self._running: dict[int, optuna.Trial] = {}
+        self._redo: deque[FrozenTrial] = deque()
+        self._last_served: int | None = None
+        self._cleanup = ExitStack()
+        self._began = time.monotonic()
+        self.in_users_code = False
+        self.size = 0
+
+    def begin(self, resumed: bool) -> None:
+        study, real = self._study, self._study._storage
+        if is_in_memory(real):
+            self._mirror = Mirror(study, self._recorder)
+            self._cleanup.callback(self._mirror.close)
+        self._heartbeat = Heartbeat(study, lambda: [t._trial_id for t in [*self._running.values()]])
+        self._cleanup.callback(self._heartbeat.close)
+        self._storage = WatchedStorage(real, self._mirror or self._patience)
+        study._storage = self._storage  # type: ignore[assignment]
+        self._cleanup.callback(setattr, study, "_storage", real)
+        self._cleanup.callback(real.remove_session)
+        study._thread_local.in_optimize_loop, study._stop_flag = True, False
+        self._cleanup.callback(setattr, study._thread_local, "in_optimize_loop", False)
+        close_dead_runs_trials(self._ledger)
+        if resumed:
+            with self._sampling():
+                self._redo += recover(self._ledger, self._settings.rerun_failed)
+            study._stop_flag = False
+            study.sampler.reseed_rng()  # or a seeded one would suggest its first points again
+        trials = study.get_trials(deepcopy=False)
+        self.size = len(trials)
+        for trial in trials:
+            if trial.state == TrialState.WAITING:
+                params = as_json(trial.system_attrs.get("fixed_params", trial.params))
+                self._recorder.write(TrialQueued(trial.number, self._recorder.secrets.hide(params)))
+        settings = self._settings
+        self._bar = _ProgressBar(self._hooks.show_progress_bar, settings.n_trials, settings.timeout)
+        self._cleanup.callback(self._bar.close)
+
+    def end(self) -> None:
+        if self._mirror:
+            self.size = len(self._study.get_trials(deepcopy=False))
+        self._cleanup.close()
+
+    @property
+    def has_replacements(self) -> bool:
+        return bool(self._redo)
+
+    def sync(self) -> None:
+        """From any thread."""
+        if self._mirror:
+            self._mirror.file.sync()
+
+    def give_up(self) -> None:
+        """From any thread: stop waiting for a storage that does not answer."""
+        self._patience.give_up()
+
+    def ask(self, budget_left: bool) -> int | Supply:
+        """A new trial's number, or why there is none. Replacements come first and are free."""
+        if self._study._stop_flag:
+            return Supply.SPENT
+        if self._redo:
+            return self._admit(self._ledger.open_replacement(self._redo.popleft()))
+        if not budget_left or self._recorder.summary.calls[-1].stopped:
+            return Supply.SPENT
+        self._heartbeat.sweep()
+        total = self._settings.total_trials
+        if total is not None and marks.counted_trials(self._study.get_trials(False)) >= total:
+            return Supply.SPENT
+        if (state := supply(self._study, self._running.keys())) is not Supply.READY:
+            if state is Supply.SPENT:
+                self._recorder.write(Notice("Every point of the search space has been tried."))
+            return state
+        with self._sampling():
+            return self._admit(self._ledger.open_new())
+
+    def _admit(self, trial: optuna.Trial) -> int:
+        self._running[trial.number] = trial
+        self._last_served, self.size = trial.number, max(self.size, trial.number + 1)
+        self._heartbeat.record([trial._trial_id])
+        return trial.number
+
+    def answer(self, number: int, call: Call) -> Reply:
+        if number != self._last_served:  # Optuna caches a thread's view of the study for one trial
+            self._study._thread_local.cached_all_trials = None
+            self._last_served = number
+        with self._users_code():
+            if call.method != "suggest":
+                return self._requests.answer(self._running[number], call)
+            with self._sampling():
+                return self._requests.answer(self._running[number], call)
+
+    def store_reports(self, number: int, reports: deque[Report]) -> None:
+        """Takes some reports from the front. Optuna keeps the first value for a step."""
+        trial, until = self._running[number], time.monotonic() + _TURN
+        while reports and time.monotonic() < until:
+            report = reports[0]
+            try:
+                if report.step not in trial._cached_frozen_trial.intermediate_values:
+                    trial.report(report.value, report.step)
+            except Exception as error:
+                self._recorder.warn(f"A reported value was not stored: {one_line(error)}")
+            reports.popleft()
+
+    def tell(self, number: int, outcome: Outcome) -> None:
+        trial, frozen = self._running[number], None
+        # Plain Optuna would have ended here, so callbacks are not written for such a trial.
+        unexpected = outcome.cause is not None and not outcome.caught
+        with self._forgiving(unexpected):
+            try:
+                with self._sampling():
+                    frozen = self._ledger.close(trial._trial_id, number, outcome)
+            finally:
+                del self._running[number]
+        if frozen is None or outcome.cause in marks.UNFINISHED_CAUSES:
+            return
+        for callback in self._hooks.callbacks:
+            with self._forgiving(unexpected), self._users_code():
+                callback(self._study, copy.deepcopy(frozen))
+        self._bar.update(time.monotonic() - self._began, self._study)
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        """`supply` decides when an exhaustive search is over; in parallel the sampler cannot."""
+        if not is_exhaustive(self._study):
+            yield
+            return
+        stopped = self._study._stop_flag
+        # It would take a trial that was cut short, half drawn, for a whole point.
+        self._storage.hidden = marks.was_cut_short if is_brute_force(self._study) else None
+        try:
+            yield
+        finally:
+            self._storage.hidden, self._study._stop_flag = None, stopped
+
+    @contextmanager
+    def _users_code(self) -> Iterator[None]:
+        self.in_users_code = True
+        try:
+            yield
+        finally:
+            self.in_users_code = False
+            if self._study._stop_flag and not self._recorder.summary.calls[-1].stopped:
+                self._recorder.write(StudyStopped())
+
+    @contextmanager
+    def _forgiving(self, forgive: bool) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not forgive or isinstance(error, StorageFailed):
+                raise
+            self._recorder.warn(
+                f"A callback raised on a failed trial, and the study goes on: {one_line(error)}"
+            )

@@ -1,0 +1,107 @@
+"""Opens and closes trials in the storage, and says so in the event log."""
+
+from datetime import datetime
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from gpusched._record.recorder import Recorder
+from gpusched._study import marks
+from gpusched._study.watched import is_in_memory
+from gpusched._values.events import TrialFinished, TrialStarted
+from gpusched._values.outcome import Outcome
+from gpusched._values.text import as_json, describe
+
+_LONGEST_ATTR = 2000  # in the event log; the storage has the whole value
+
+
+class Ledger:
+    def __init__(self, study: optuna.Study, recorder: Recorder) -> None:
+        assert recorder.summary.header
+        self.study, self.recorder = study, recorder
+        self.run_id = recorder.summary.header.run_id
+        shared = not is_in_memory(study._storage)
+        self._owner = {marks.OWNER: marks.owner_mark(self.run_id)} if shared else {}
+
+    def open_new(self) -> optuna.Trial:
+        """`study.ask`, but the trial bears its owner's mark from the moment that it exists."""
+        trial_id = self.study._pop_waiting_trial_id()
+        if trial_id is None:
+            return self._create({}, {})
+        for key, value in self._owner.items():
+            self.study._storage.set_trial_system_attr(trial_id, key, value)
+        return self._start(trial_id, None)
+
+    def open_replacement(self, old: FrozenTrial) -> optuna.Trial:
+        """Born running, not queued, or another worker could take it without its checkpoint."""
+        attrs = {k: v for k, v in old.system_attrs.items() if k in ("grid_id", "search_space")}
+        if fixed := old.system_attrs.get("fixed_params", {}) | old.params:
+            attrs["fixed_params"] = fixed
+        return self._create(old.user_attrs, attrs | {marks.REPLACES: old.number})
+
+    def _create(self, user_attrs: dict[str, Any], system_attrs: dict[str, Any]) -> optuna.Trial:
+        template = None
+        if attrs := system_attrs | self._owner:
+            template = optuna.create_trial(
+                state=TrialState.RUNNING, user_attrs=user_attrs, system_attrs=attrs
+            )
+            template.datetime_start = datetime.now()
+        trial_id = self.study._storage.create_new_trial(self.study._study_id, template)
+        return self._start(trial_id, system_attrs.get(marks.REPLACES))
+
+    def _start(self, trial_id: int, replaces: int | None) -> optuna.Trial:
+        self.study._thread_local.cached_all_trials = None
+        try:
+            trial = optuna.Trial(self.study, trial_id)
+        except BaseException:
+            self.abandon(trial_id, "start-failed")
+            raise
+        self.recorder.write(TrialStarted(trial.number, replaces))
+        return trial
+
+    def abandon(self, trial_id: int, cause: str) -> None:
+        """Fail a trial without telling the sampler, which has nothing to learn from it."""
+        storage = self.study._storage
+        try:
+            storage.set_trial_system_attr(trial_id, marks.CAUSE, cause)
+            storage.set_trial_state_values(trial_id, TrialState.FAIL)
+        except RuntimeError:
+            if not storage.get_trial(trial_id).state.is_finished():  # by another worker
+                raise
+
+    def close(self, trial_id: int, number: int, outcome: Outcome) -> FrozenTrial:
+        """The trial's one `tell`. The state is stored even if the sampler raises."""
+        storage = self.study._storage
+        try:
+            if outcome.cause in marks.UNFINISHED_CAUSES:
+                self.abandon(trial_id, outcome.cause)
+            elif not storage.get_trial(trial_id).state.is_finished():
+                if outcome.cause:
+                    storage.set_trial_system_attr(trial_id, marks.CAUSE, outcome.cause)
+                values = list(outcome.values) if outcome.values else None
+                self.study.tell(number, values, TrialState[outcome.state], skip_if_finished=True)
+        finally:
+            frozen = storage.get_trial(trial_id)
+            if frozen.state.is_finished():
+                self.note_finished(frozen, outcome)
+        return frozen
+
+    def note_finished(self, frozen: FrozenTrial, outcome: Outcome) -> None:
+        cause, hide = outcome.cause, self.recorder.secrets.hide
+        if frozen.state == TrialState.FAIL and cause is None:
+            cause = "interrupted"
+            self.recorder.warn(
+                f"Another worker marked trial {frozen.number} as failed while it ran, so its "
+                "result could not be stored. Its heartbeat may have come too late."
+            )
+        attrs = {str(key): _abridged(value) for key, value in frozen.user_attrs.items()}
+        values = tuple(frozen.values) if frozen.values else None
+        state: Any = frozen.state.name
+        params = hide(as_json(frozen.params))
+        self.recorder.write(TrialFinished(frozen.number, state, values, cause, params, hide(attrs)))
+
+
+def _abridged(value: object) -> object:
+    nearest = as_json(value)
+    return nearest if len(str(nearest)) <= _LONGEST_ATTR else describe(value)

@@ -1,0 +1,74 @@
+"""Waits out a database that is locked or out of reach."""
+
+import re
+import threading
+from typing import Any
+
+from optuna.storages import BaseStorage
+
+from gpusched._record.recorder import Recorder
+from gpusched._values.errors import RunFailed, one_line
+from gpusched._values.events import Waiting
+
+_PASSING = ("OperationalError", "InterfaceError", "TimeoutError", "ConnectionError")
+_LASTING = re.compile(r"no such (table|column)|disk is full|No space left|readonly|malformed")
+_LONGEST_PAUSE = 5.0
+
+
+class StorageFailed(RunFailed):
+    """The storage could not do what was asked, and waiting will not help or was given up."""
+
+
+def _root(error: BaseException) -> BaseException:
+    """Optuna and SQLAlchemy both wrap the driver's error."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
+def _is_passing(error: BaseException | None) -> bool:
+    while error is not None:
+        if any(kind.__name__ in _PASSING for kind in type(error).__mro__):
+            return not _LASTING.search(str(error))
+        error = error.__cause__
+    return False
+
+
+class Patience:
+    """Retries single storage calls, so that the sampler never sees the outage."""
+
+    def __init__(self, storage: BaseStorage, recorder: Recorder) -> None:
+        self._storage, self._recorder = storage, recorder
+        self._giving_up = threading.Event()
+        self._given_up: str | None = None
+
+    def give_up(self) -> None:
+        """The run is being stopped: after one more failure, try no further."""
+        self._giving_up.set()
+
+    def __call__(self, method: str, *args: object, **kwargs: object) -> Any:
+        pause, waited = 0.1, False
+        while self._given_up is None:
+            try:
+                result = getattr(self._storage, method)(*args, **kwargs)
+            except Exception as error:
+                reason = self._reason(error)
+            else:
+                if waited:
+                    self._recorder.write(Waiting({}))
+                return result
+            if not waited:
+                self._recorder.write(Waiting({"storage": reason}))
+            if self._giving_up.wait(pause):
+                self._given_up = reason
+            pause, waited = min(pause * 2, _LONGEST_PAUSE), True
+        raise StorageFailed(f"The study's storage is not available: {self._given_up}")
+
+    def _reason(self, error: Exception) -> str:
+        """Raises unless the error is worth waiting out."""
+        reason: str = self._recorder.secrets.hide(one_line(_root(error)))
+        if _is_passing(error):
+            return reason
+        if isinstance(error, OSError) or _LASTING.search(reason):
+            raise StorageFailed(f"The study's storage failed: {reason}") from error
+        raise error

@@ -1,0 +1,107 @@
+"""Brings the storage and the event log back into step after a stop of any kind."""
+
+from contextlib import suppress
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from gpusched._record import checkpoints
+from gpusched._record.errorlog import append_error
+from gpusched._record.eventlog import EventReader
+from gpusched._study import marks
+from gpusched._study.ledger import Ledger
+from gpusched._study.watched import is_in_memory
+from gpusched._values.events import AttemptEnded, Notice, Reported, TrialStarted
+from gpusched._values.outcome import Outcome, failure
+from gpusched._values.units import counted
+
+_KILLED = failure("interrupted", "its scheduler was killed")
+
+
+def close_dead_runs_trials(ledger: Ledger) -> None:
+    running = ledger.study.get_trials(deepcopy=False, states=(TrialState.RUNNING,))
+    dead = [t for t in running if marks.run_of(t) != ledger.run_id and marks.owner_is_dead(t)]
+    for trial in dead:
+        ledger.abandon(trial._trial_id, "interrupted")
+    if dead:
+        text = f"Marked {counted(len(dead), 'trial')} as failed that a killed run left running."
+        ledger.recorder.write(Notice(text))
+
+
+def recover(ledger: Ledger, rerun_failed: bool) -> list[FrozenTrial]:
+    """Close this run's open trials. Returns those that must run again."""
+    study, summary = ledger.study, ledger.recorder.summary
+    in_memory = is_in_memory(study._storage)
+    while in_memory and max(summary.trials, default=-1) >= len(study.get_trials(deepcopy=False)):
+        study._storage.create_new_trial(study._study_id)  # the mirror lost its end to a full disk
+    for frozen in study.get_trials(deepcopy=False):
+        unlogged = in_memory and frozen.state == TrialState.RUNNING
+        is_ours = unlogged or marks.run_of(frozen) == ledger.run_id
+        if is_ours and frozen.number not in summary.trials and frozen.state != TrialState.WAITING:
+            replaces = frozen.system_attrs.get(marks.REPLACES)
+            ledger.recorder.write(TrialStarted(frozen.number, replaces))
+        if frozen.number in summary.trials:
+            _settle(ledger, frozen)
+    trials = study.get_trials(deepcopy=False)
+    retried = {number for t in trials for number in t.system_attrs.get("retry_history", ())}
+    return [
+        trials[trial.number]
+        for trial in summary.trials.values()
+        if trial.replaced_by is None
+        and trial.number not in retried
+        and (trial.cause in marks.UNFINISHED_CAUSES or (rerun_failed and trial.state == "FAIL"))
+    ]
+
+
+def _settle(ledger: Ledger, frozen: FrozenTrial) -> None:
+    recorder = ledger.recorder
+    trial = recorder.summary.trials[frozen.number]
+    if trial.finished and frozen.state.is_finished():
+        return
+    outcome = trial.outcome or _outcome_in_storage(frozen)
+    if trial.attempts and trial.attempts[-1].ended is None:
+        recorder.write(AttemptEnded(trial.number, len(trial.attempts) - 1, outcome, final=True))
+        checkpoints.drop_partial(recorder.folder.checkpoint(trial.number))
+        if outcome.cause:
+            with suppress(OSError):
+                output = recorder.folder.output(trial.number)
+                with output.open("rb") as file:
+                    file.seek(max(0, output.stat().st_size - 2**14))
+                    tail = file.read().decode(errors="replace")
+                path = recorder.folder.error(trial.number)
+                append_error(path, recorder.summary, trial, outcome, tail)
+    if frozen.state == TrialState.FAIL and outcome.state != "FAIL":
+        _store_copy(ledger, frozen, outcome)
+        return
+    if outcome.cause is None and not frozen.state.is_finished():
+        _store_reports(ledger, frozen)
+    ledger.close(frozen._trial_id, frozen.number, outcome)
+
+
+def _outcome_in_storage(frozen: FrozenTrial) -> Outcome:
+    if frozen.state == TrialState.COMPLETE:
+        return Outcome("COMPLETE", tuple(frozen.values))
+    return Outcome("PRUNED") if frozen.state == TrialState.PRUNED else _KILLED
+
+
+def _store_reports(ledger: Ledger, frozen: FrozenTrial) -> None:
+    stored = set(frozen.intermediate_values)
+    for event in EventReader(ledger.recorder.folder.events).read():
+        if isinstance(event, Reported) and event.number == frozen.number:
+            if event.step not in stored:
+                storage = ledger.study._storage
+                storage.set_trial_intermediate_value(frozen._trial_id, event.step, event.value)
+            stored.add(event.step)
+
+
+def _store_copy(ledger: Ledger, frozen: FrozenTrial, outcome: Outcome) -> None:
+    """Another worker failed the trial before its result was stored; it cannot be reopened."""
+    ledger.note_finished(frozen, _KILLED)
+    storage = ledger.study._storage
+    copy: optuna.Trial = ledger.open_replacement(frozen)
+    for name, distribution in frozen.distributions.items():
+        value = distribution.to_internal_repr(frozen.params[name])
+        storage.set_trial_param(copy._trial_id, name, value, distribution)
+    for step, value in frozen.intermediate_values.items():
+        storage.set_trial_intermediate_value(copy._trial_id, step, value)
+    ledger.close(copy._trial_id, copy.number, outcome)

@@ -1,0 +1,28 @@
+"""What an attempt is told about itself. It travels in the environment, so children have it too."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+
+VARIABLE = "GPUSCHED_TRIAL"
+
+
+@dataclass(frozen=True)
+class Assignment:
+    number: int
+    attempt: int
+    gpus: list[str]
+    dir: str
+    checkpoint_dir: str
+    address: str = ""  # of the attempt's pipe; empty in a replay
+    seeds: dict[str, int] = field(default_factory=dict)
+    entry_script: str | None = None
+
+    def to_text(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def assignment() -> Assignment | None:
+    """The attempt that this process belongs to, if any."""
+    text = os.environ.get(VARIABLE)
+    return Assignment(**json.loads(text)) if text else None

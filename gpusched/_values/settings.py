@@ -1,0 +1,185 @@
+"""The options of a run: one table for the command line and the library, validated once."""
+
+import difflib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from gpusched._values.errors import SetupError
+from gpusched._values.units import GpuChoice, parse_count, parse_duration, parse_gpus, parse_size
+
+MAX_SLOTS = 1024
+
+StartMethod = Literal["auto", "fork", "forkserver", "spawn"]
+Duration = float | str | timedelta
+
+
+class Options(TypedDict, total=False):
+    """The library's keywords, as type checkers see them."""
+
+    gpus: int | str | Sequence[int | str] | None
+    cpu_slots: int | None
+    gpu_ids: Literal["auto", "index", "uuid"]
+    total_trials: int | None
+    trial_timeout: Duration | None
+    stall_timeout: Duration | None
+    grace: Duration
+    retries: int
+    max_failures: int | None
+    prune_on: str | Sequence[str]
+    keep_checkpoints: int | None
+    log_limit: int | str
+    start_method: StartMethod
+    seed: int | None
+    run_dir: str | os.PathLike[str] | None
+    resume: bool
+    rerun_failed: bool
+
+
+def one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (choice := str(value).strip().lower()) not in choices:
+            raise ValueError(f"is not one of {', '.join(choices)}")
+        return choice
+
+    return parse
+
+
+def _prunable_causes(value: object) -> frozenset[str]:
+    names = value if isinstance(value, list | tuple | set) else str(value).split(",")
+    chosen = set(map(one_of("oom", "gpu-oom", "host-oom", "timeout", "stalled"), names))
+    return frozenset(chosen | {"gpu-oom", "host-oom"} if "oom" in chosen else chosen)
+
+
+def _folder(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        raise ValueError("is not a folder's path")
+    return Path(value).expanduser().absolute()
+
+
+def _switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("is neither True nor False")
+    return value
+
+
+def _time_budget(value: object) -> float | None:
+    return None if value == float("inf") else parse_duration(value, allow_zero=True)
+
+
+_from_zero = partial(parse_count, least=0)
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How a setting looks on the command line. One without a metavar is a switch."""
+
+    name: str
+    metavar: str
+    help: str
+
+
+def _setting(default: object, parse: Callable[[Any], object], *flag: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "flag": Flag(*flag) if flag else None})
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Settings:
+    gpus: GpuChoice | None = _setting(
+        None, parse_gpus, "--gpus", "GPUS",
+        "A count (4), all, nvidia-smi numbers (0,2 or 0-3; one alone is 2,) or UUIDs.")
+    cpu_slots: int | None = _setting(
+        None, partial(parse_count, most=MAX_SLOTS), "--cpu-slots", "N",
+        "Run N trials at once without a GPU.")
+    gpu_ids: str = _setting(
+        "auto", one_of("auto", "index", "uuid"), "--gpu-ids", "FORM",
+        "How a trial's CUDA_VISIBLE_DEVICES names its GPU: auto, index or uuid.")
+    n_trials: int | None = _setting(
+        None, _from_zero, "--trials", "N", "Trials in this run.")
+    timeout: float | None = _setting(
+        None, _time_budget, "--timeout", "TIME", "Start no trial after this long.")
+    total_trials: int | None = _setting(
+        None, _from_zero, "--total-trials", "N",
+        "Trials in the whole study, earlier runs included. Replaces --trials.")
+    trial_timeout: float | None = _setting(
+        None, parse_duration, "--trial-timeout", "TIME", "End an attempt after this long.")
+    stall_timeout: float | None = _setting(
+        None, parse_duration, "--stall-timeout", "TIME",
+        "End an attempt after this long without a report or output.")
+    grace: float = _setting(
+        10.0, partial(parse_duration, allow_zero=True), "--grace", "TIME",
+        "Time between TERM and KILL (default 10s).")
+    retries: int = _setting(
+        0, _from_zero, "--retries", "N", "Further attempts at a failed trial (default 0).")
+    max_failures: int = _setting(
+        10, _from_zero, "--max-failures", "N",
+        "Failures in a row that stop the run (default 10; 0 for no limit).")
+    prune_on: frozenset[str] = _setting(
+        frozenset(), _prunable_causes, "--prune-on", "CAUSES",
+        "Record these failures as pruned: oom, gpu-oom, host-oom, timeout, stalled.")
+    keep_checkpoints: int | None = _setting(
+        None, _from_zero, "--keep-checkpoints", "N",
+        "Keep the checkpoints of the best N finished trials only.")
+    log_limit: int = _setting(
+        100 * 2**20, parse_size, "--log-limit", "SIZE",
+        "Output kept per attempt, as its start and end (default 100MiB).")
+    start_method: StartMethod = _setting(
+        "auto", one_of("auto", "fork", "forkserver", "spawn"), "--start-method", "METHOD",
+        "How a trial's process starts: auto, fork, forkserver or spawn.")
+    seed: int | None = _setting(
+        None, partial(parse_count, least=0, most=2**32 - 1), "--seed", "N",
+        "Seed for the sampler and for the trials' random numbers.")
+    run_dir: Path | None = _setting(
+        None, _folder, "--dir", "DIR", "Run folder (default gpusched-runs/NAME-TIME).")
+    resume: bool = _setting(False, _switch)
+    rerun_failed: bool = _setting(False, _switch)
+# fmt: on
+
+
+_PARSERS = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
+FLAGS: dict[str, Flag] = {
+    setting.name: setting.metadata["flag"]
+    for setting in fields(Settings)
+    if setting.metadata["flag"]
+}
+
+# A flag for one of a pair also overrides the script's keyword for the other.
+RIVALS = {"gpus": "cpu_slots", "cpu_slots": "gpus", "n_trials": "total_trials"}
+
+
+def parse_settings(keywords: Mapping[str, object], flags: Mapping[str, object]) -> Settings:
+    """Validate the library's keywords and the command line's flags. Flags win."""
+    values = _parse(keywords, lambda name, value: f"{name}={value!r}")
+    overrides = _parse(flags, lambda name, value: f"{_flag_name(name)} {value!r}")
+    values = {k: v for k, v in values.items() if k not in map(RIVALS.get, overrides)} | overrides
+    if "gpus" in values and "cpu_slots" in values:
+        raise SetupError("Give --gpus (gpus=) or --cpu-slots (cpu_slots=), not both.")
+    if "total_trials" in values:
+        values.pop("n_trials", None)
+    if values.get("rerun_failed"):
+        values["resume"] = True
+    return Settings(**values)
+
+
+def _flag_name(name: str) -> str:
+    return FLAGS[name].name if name in FLAGS else name
+
+
+def _parse(given: Mapping[str, object], spell: Callable[[str, object], str]) -> dict[str, Any]:
+    values = {}
+    for name, value in given.items():
+        if name not in _PARSERS:
+            near = difflib.get_close_matches(name, _PARSERS, n=1)
+            hint = f" Did you mean {near[0]}?" if near else ""
+            raise SetupError(f"gpusched has no option {name}.{hint}")
+        if value is not None:
+            try:
+                values[name] = _PARSERS[name](value)
+            except ValueError as reason:
+                raise SetupError(f"{spell(name, value)} {reason}.") from None
+    return values

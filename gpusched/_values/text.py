@@ -1,0 +1,92 @@
+"""Users' values as text that is safe to show and to store."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASS|PASSPHRASE|CREDENTIALS?|KEY|AUTH)(_|$)"
+    r"|(PASSWORD|APIKEY|TOKEN|SECRET|_PWD)$",
+    re.IGNORECASE,
+)
+_URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)(\S+)(?=@)|([?&]password=)([^&\s]+)")
+_PLACEHOLDER = re.compile(r"\[secret:(\w+)\]")
+_SHORTEST_SECRET = 8  # shorter values turn up in ordinary text by chance
+HIDDEN_PASSWORD = "***"
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that text cannot steer a terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def shorten(text: str, limit: int) -> str:
+    """The start and end of text, in about limit characters."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [...] {text[-(limit // 2) :]}"
+
+
+def describe(value: object) -> str:
+    """A short name for an object that stays the same from process to process."""
+    try:
+        text = getattr(value, "__qualname__", None) or repr(value)
+    except Exception:
+        text = type(value).__name__
+    return shorten(re.sub(r" at 0x[0-9a-f]+", "", str(text)), 200)
+
+
+def is_plain(value: object) -> bool:
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def as_json(value: Any, depth: int = 20) -> Any:
+    """The nearest value that JSON can hold."""
+    if is_plain(value):
+        return value
+    if depth and isinstance(value, Mapping):
+        return {str(key): as_json(item, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [as_json(item, depth - 1) for item in value]
+    if depth and type(value).__module__ == "numpy" and getattr(value, "size", 10**9) <= 10_000:
+        return as_json(value.tolist(), depth - 1)
+    return describe(value)
+
+
+def hide_url_passwords(text: str) -> str:
+    return _URL_PASSWORD.sub(lambda match: (match[1] or match[3]) + HIDDEN_PASSWORD, text)
+
+
+class Secrets:
+    """The values of an environment's secret variables, which no log or record may hold."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = dict(environment)
+        found = {}
+        for name, value in environment.items():
+            if _SECRET_NAME.search(name) and not value.startswith("/"):
+                found[value] = f"[secret:{name}]"
+            elif url := _URL_PASSWORD.search(value):
+                found[url[2] or url[4]] = HIDDEN_PASSWORD
+        self.placeholders = {
+            value: found[value]
+            for value in sorted(found, key=len, reverse=True)
+            if len(value) >= _SHORTEST_SECRET
+        }
+
+    def hide(self, value: Any) -> Any:
+        """Text, or JSON-like data, with a placeholder for each secret."""
+        if isinstance(value, str):
+            for secret, placeholder in self.placeholders.items():
+                value = value.replace(secret, placeholder)
+            return hide_url_passwords(value) if "://" in value else value
+        if isinstance(value, dict):
+            return {key: self.hide(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(self.hide, value))
+        return value
+
+    def restore(self, text: str) -> str:
+        """Undo hide. Raises KeyError with the name of a variable that is no longer set."""
+        return _PLACEHOLDER.sub(lambda match: self._environment[match[1]], text)

@@ -1,0 +1,153 @@
+"""A run as plain lines of text."""
+
+import os
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from gpusched._logic.summary import RunSummary, TrialSummary
+from gpusched._record.folder import RunFolder
+from gpusched._values import events as ev
+from gpusched._values.text import shorten
+from gpusched._values.units import counted, show_duration, show_size
+
+_MOST_GROUPS = 10
+
+
+def show_path(path: Path) -> str:
+    """Relative if it lies below the working folder."""
+    try:
+        return str(path.relative_to(os.getcwd()))
+    except (ValueError, OSError):
+        return str(path)
+
+
+def show_value(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else shorten(str(value), 80)
+
+
+def show_values(values: tuple[float, ...] | None) -> str:
+    return ", ".join(map(show_value, values or ()))
+
+
+def show_params(params: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={show_value(value)}" for name, value in params.items())
+
+
+def lines_for(event: ev.Event, run: RunSummary, folder: RunFolder) -> list[str]:
+    """What to say of an event, once the summary has taken it in."""
+    match event:
+        case ev.RunStarted():
+            return opening(event, folder)
+        case ev.Notice():
+            return [f"Warning: {event.text}" if event.warning else event.text]
+        case ev.Waiting():
+            return [f"Waiting for {what}: {why}" for what, why in event.reasons.items()]
+        case ev.GpuWithdrawn():
+            return [f"Warning: {run.where([event.uuid])} is withdrawn: {event.reason}."]
+        case ev.AttemptEnded(final=False):
+            outcome, log = event.outcome, show_path(folder.error(event.number))
+            return [f"Trial {event.number} runs again [{outcome.cause}]: {outcome.message} ({log})"]
+        case ev.TrialFinished():
+            return [trial_line(run.trials[event.number], run, folder)]
+        case ev.RunEnded():
+            return closing(run, folder)
+    return []
+
+
+def opening(start: ev.RunStarted, folder: RunFolder) -> list[str]:
+    budget = [
+        start.n_trials is not None and counted(start.n_trials, "trial"),
+        start.total_trials is not None and f"{counted(start.total_trials, 'trial')} in the study",
+        start.timeout is not None and f"for {show_duration(start.timeout)}",
+    ]
+    devices = counted(len(start.gpus), "GPU") if start.gpus else counted(start.slots, "CPU slot")
+    at_once = f"{start.at_once} at once"
+    if start.limited_by:
+        at_once += f" (limited by {start.limited_by})"
+    return [
+        f"gpusched: {'resuming ' if start.resumed else ''}study {start.study_name}, to "
+        f"{' and '.join(start.directions)}: {', '.join(part for part in budget if part) or 'until stopped'}, "
+        f"{at_once}, on {devices}",
+        *(
+            f"  {gpu.label}: {gpu.name or 'unknown model'}, memory {show_size(gpu.total_memory)}, "
+            f"{gpu.uuid}"
+            for gpu in start.gpus
+        ),
+        f"  Run folder: {show_path(folder.path)} (start method: {start.start_method})",
+    ]
+
+
+def trial_line(trial: TrialSummary, run: RunSummary, folder: RunFolder) -> str:
+    last = trial.attempts[-1] if trial.attempts else None
+    where = f" on {run.where(last.gpus)}" if last and last.gpus else ""
+    if trial.cause == "interrupted":
+        return f"Trial {trial.number} was interrupted{where}"
+    if trial.cause:
+        verb = "pruned" if trial.state == "PRUNED" else "failed"
+        message = trial.outcome.message if trial.outcome else ""
+        log = show_path(folder.error(trial.number))
+        return f"Trial {trial.number} {verb}{where} [{trial.cause}]: {message} ({log})"
+    took = f" in {show_duration(last.ended - last.started)}" if last and last.ended else ""
+    if trial.state == "PRUNED":
+        what = "pruned" if trial.step is None else f"pruned at step {trial.step}"
+        return f"Trial {trial.number} {what}{where}{took} ({show_params(trial.params)})"
+    best = ", the best so far" if trial is run.best else ""
+    result = f"{show_values(trial.values)} ({show_params(trial.params)})"
+    return f"Trial {trial.number} finished{where}{took}: {result}{best}"
+
+
+def tally(run: RunSummary) -> str:
+    words = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed", "RUNNING": "running"}
+    counts = Counter(
+        "interrupted" if trial.cause == "interrupted" else words[trial.state]
+        for trial in run.trials.values()
+        if trial.replaced_by is None
+    )
+    order = [*words.values(), "interrupted"]
+    return ", ".join(f"{counts[word]} {word}" for word in order if counts[word]) or "no trials"
+
+
+def results(run: RunSummary, folder: RunFolder) -> list[str]:
+    """The best trial, and the failures by cause."""
+    lines = []
+    if best := run.best:
+        lines.append(
+            f"Best: trial {best.number}, {show_values(best.values)} ({show_params(best.params)})"
+        )
+    groups = run.failure_groups()
+    for group in groups[:_MOST_GROUPS]:
+        first, outcome = group[0], group[0].outcome
+        lines.append(
+            f"{counted(len(group), 'trial')} [{first.cause}]: {outcome.message if outcome else ''}"
+        )
+        if outcome and outcome.advice:
+            lines.append(f"  {outcome.advice}")
+        lines.append(f"  See {show_path(folder.error(first.number))}")
+    if rest := groups[_MOST_GROUPS:]:
+        lines.append(
+            f"{sum(map(len, rest))} more failed in other ways; `gpusched status` lists all."
+        )
+    return lines
+
+
+def resume_hint(run: RunSummary, folder: RunFolder) -> str:
+    invocation = run.header.invocation if run.header else None
+    if invocation is None:
+        path = show_path(folder.path)
+        return f"To resume, call optimize again with resume=True, run_dir={path!r}"
+    return f"To resume: gpusched resume {shlex.quote(show_path(folder.path))}"
+
+
+def closing(run: RunSummary, folder: RunFolder) -> list[str]:
+    call = run.calls[-1]
+    assert call.ended
+    how = {"finished": "Finished", "failed": "Stopped", "interrupted": "Interrupted"}
+    lines = [f"{how[call.ended.reason]} after {show_duration(call.elapsed)}: {tally(run)}."]
+    lines += results(run, folder)
+    if call.ended.message:
+        lines.append(call.ended.message)
+    if call.ended.reason != "finished":
+        lines.append(resume_hint(run, folder))
+    return lines

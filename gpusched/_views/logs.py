@@ -1,0 +1,60 @@
+"""`gpusched logs`: a trial's output, and why it failed."""
+
+import codecs
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpusched._logic.summary import RunSummary
+from gpusched._record.eventlog import EventReader
+from gpusched._record.folder import RunFolder
+from gpusched._values.errors import SetupError
+from gpusched._values.text import printable
+
+_POLL_SECONDS = 0.1
+_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
+
+
+def no_such_trial(number: int, run: RunSummary, folder: RunFolder) -> SetupError:
+    known = f"trials {min(run.trials)} to {max(run.trials)}" if run.trials else "no trials"
+    return SetupError(f"There is no trial {number} in {folder.path}, which has {known}.")
+
+
+def for_terminal(output: str) -> str:
+    """Progress bars still redraw, but nothing in the output can steer the terminal."""
+    return "\r".join(map(printable, _STYLE.sub("", output).split("\r")))
+
+
+class Tail:
+    """Reads a file as it grows."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def read(self) -> Iterator[str]:
+        if self._path.exists():
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                while data := file.read(2**16):
+                    self._offset += len(data)
+                    yield self._decoder.decode(data)
+
+
+def trial_log(folder: RunFolder, number: int, follow: bool) -> Iterator[str]:
+    reader, run, output = EventReader(folder.events), RunSummary(), Tail(folder.output(number))
+    while True:
+        live = folder.is_live()
+        for event in reader.read():
+            run.apply(event)
+        trial = run.trials.get(number)
+        if trial is None and not (follow and live):
+            raise no_such_trial(number, run, folder)
+        yield from output.read()
+        if not (follow and live) or (trial and trial.finished):
+            break
+        time.sleep(_POLL_SECONDS)
+    if folder.error(number).exists():
+        yield f"\n--- {folder.error(number)} ---\n"
+        yield from Tail(folder.error(number)).read()

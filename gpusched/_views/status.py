@@ -1,0 +1,78 @@
+"""`gpusched status`, for people and for programs."""
+
+from typing import Any
+
+from gpusched._logic.summary import RunSummary, TrialSummary
+from gpusched._record.folder import RunFolder
+from gpusched._values.events import json_safe
+from gpusched._views import lines
+
+
+def run_state(run: RunSummary, live: bool) -> str:
+    """running, finished, failed, interrupted or killed."""
+    if live:
+        return "running"
+    return run.calls[-1].ended.reason if run.calls and run.calls[-1].ended else "killed"
+
+
+def status_json(run: RunSummary, folder: RunFolder, live: bool) -> Any:
+    start = run.calls[-1].started if run.calls else None
+    queued = [TrialSummary(n, 0, state="WAITING", params=p) for n, p in run.queued.items()]
+    trials = sorted([*run.trials.values(), *queued], key=lambda trial: trial.number)
+    return json_safe(
+        {
+            "dir": str(folder.path),
+            "state": run_state(run, live),
+            "study_name": start and start.study_name,
+            "directions": start and start.directions,
+            "best_trial": run.best and run.best.number,
+            "waiting": run.waiting,
+            "withdrawn": run.withdrawn,
+            "trials": list(map(_trial_json, trials)),
+        }
+    )
+
+
+def _trial_json(trial: TrialSummary) -> dict[str, Any]:
+    return {
+        "number": trial.number,
+        "state": trial.state,
+        "cause": trial.cause,
+        "message": trial.outcome.message if trial.outcome else "",
+        "params": trial.params,
+        "values": trial.values,
+        "step": trial.step,
+        "metrics": trial.metrics or {},
+        "replaces": trial.replaces,
+        "attempts": [
+            {
+                "gpus": attempt.gpus,
+                "cause": attempt.outcome and attempt.outcome.cause,
+                "started": attempt.started,
+                "ended": attempt.ended,
+            }
+            for attempt in trial.attempts
+        ],
+    }
+
+
+def status_lines(run: RunSummary, folder: RunFolder, live: bool) -> list[str]:
+    state = run_state(run, live)
+    shown = lines.opening(run.calls[-1].started, folder) if run.calls else []
+    for trial in run.trials.values():
+        shown.append(lines.trial_line(trial, run, folder) if trial.finished else _open(trial, run))
+    shown += [f"Waiting for {what}: {why}" for what, why in run.waiting.items() if live]
+    words = {"running": "is running", "killed": "was killed", "interrupted": "was interrupted"}
+    shown.append(f"The run {words.get(state, f'has {state}')}: {lines.tally(run)}.")
+    shown += lines.results(run, folder)
+    shown += [f"A further study: {lines.show_path(f.path)}" for f in folder.later_studies()]
+    if state not in ("running", "finished"):
+        shown.append(lines.resume_hint(run, folder))
+    return shown
+
+
+def _open(trial: TrialSummary, run: RunSummary) -> str:
+    where = f" on {run.where(trial.attempts[-1].gpus)}" if trial.attempts else ""
+    latest = f", step {trial.step}: {lines.show_value(trial.latest_value)}"
+    progress = "" if trial.step is None else latest
+    return f"Trial {trial.number} running{where}{progress} ({lines.show_params(trial.params)})"

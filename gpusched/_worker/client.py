@@ -1,0 +1,66 @@
+"""The trial's end of its pipe. Any thread or child process of the trial may use it."""
+
+import os
+import pickle
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gpusched._values.errors import GpuschedError
+from gpusched._values.messages import Call, Log, Reply, Report, Result
+from gpusched._worker.pickling import dumps
+from gpusched._worker.wire import Wire
+
+# A connection serves one request at a time, so threads and signal handlers need no lock.
+_idle: dict[tuple[int, str], list[Wire]] = {}
+_main_pid: int | None = None
+
+
+def become_main_process() -> None:
+    global _main_pid
+    _main_pid = os.getpid()
+
+
+class Client:
+    def __init__(self, address: str) -> None:
+        self.address = address
+
+    def call(self, method: str, *args: object, **kwargs: object) -> Any:
+        request = Call(method, dumps((args, kwargs)))
+        with self._connection() as wire:
+            wire.send(request)
+            reply = wire.receive()
+        assert isinstance(reply, Reply)
+        value = pickle.loads(reply.value)
+        if not reply.ok:
+            raise value
+        return value
+
+    def post(self, message: Report | Log | Result) -> None:
+        """Send without waiting, so that a slow storage does not hold up the GPU."""
+        with self._connection() as wire:
+            wire.send(message)
+        if os.getpid() != _main_pid:
+            self.call("flush")  # or the parent's next request could overtake this message
+
+    @contextmanager
+    def _connection(self) -> Iterator[Wire]:
+        idle = _idle.setdefault((os.getpid(), self.address), [])
+        try:
+            wire, fresh = idle.pop(), False
+        except IndexError:
+            wire, fresh = Wire(socket.socket(socket.AF_UNIX)), True
+        try:
+            if fresh:
+                wire.socket.connect("\0" + self.address)
+            yield wire
+        except BaseException as error:
+            wire.socket.close()  # it may hold half a message
+            if not isinstance(error, ConnectionError):
+                raise
+            raise GpuschedError(
+                "This trial's scheduler cannot be reached: the trial has ended, or this process "
+                "is on another machine. Pass plain values (trial.params) instead of the trial."
+            ) from None
+        idle.append(wire)

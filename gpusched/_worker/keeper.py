@@ -1,0 +1,160 @@
+"""Keeps one attempt: starts it, logs its output, times it, and ends its whole process tree.
+
+The keeper is the trial's parent and a subreaper, so "no children left" means that the tree is
+dead, daemons included. It holds the deadline itself: a busy scheduler cannot delay it.
+"""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from gpusched._record.output import OutputLog
+from gpusched._values.errors import one_line
+from gpusched._values.messages import Ended, Launch, Printed, Started, Stop
+from gpusched._values.text import Secrets
+from gpusched._worker import tree
+from gpusched._worker.oom import oom_kills
+from gpusched._worker.safety import fork
+from gpusched._worker.wire import Wire
+
+DUMP_SIGNAL = signal.SIGRTMIN + 7
+
+_LEFTOVER_GRACE = 0.5  # for what a trial leaves behind, and for trials whose scheduler died
+_KILL_WAIT = 4.0
+_DUMP_WAIT = 0.2
+_ANNOUNCE_EVERY = 0.05
+_STACKS_LIMIT = 64_000
+
+TrialMain = Callable[[Launch, int, int], NoReturn]
+"""Takes over a forked child, given the descriptors for its output and for its stacks."""
+
+
+class Keeper:
+    def __init__(
+        self,
+        launch: Launch,
+        wire: Wire,
+        signals: tree.ChildSignals,
+        scheduler_lives: Callable[[], bool],
+    ) -> None:
+        self._launch, self._wire, self._signals = launch, wire, signals
+        self._scheduler_lives = scheduler_lives
+        self._abandoned = False
+        self._status: int | None = None
+        self._timed_out_at: float | None = None
+        self._kill_at = math.inf
+        self._announce_at = 0.0
+
+    def run(self, trial_main: TrialMain, secrets: Secrets) -> Ended:
+        kills_before = oom_kills()
+        opened: list[int] = []
+        try:
+            opened += os.pipe()
+            opened.append(tree.anonymous_file())
+            self._output, output_for_trial, self._stacks = opened
+            self._log = OutputLog(self._launch.output_path, self._launch.log_limit, secrets)
+            self._pid = fork()
+        except OSError as error:
+            for descriptor in opened:
+                os.close(descriptor)
+            return Ended(None, start_error=one_line(error))
+        if self._pid == 0:
+            os.close(self._output)
+            trial_main(self._launch, output_for_trial, self._stacks)
+        deadline = time.monotonic() + (self._launch.timeout or math.inf)
+        self._tell(Started(self._pid, deadline))
+        # Our copy of the write end stays open: the end of the tree counts, not that of the pipe.
+        survivors = self._watch(deadline)
+        os.set_blocking(self._output, False)
+        with suppress(BlockingIOError):
+            self._log.write(os.read(self._output, 2**20))
+        stacks = os.pread(self._stacks, _STACKS_LIMIT, 0).decode(errors="replace")
+        for descriptor in opened:
+            os.close(descriptor)
+        return Ended(
+            self._status,
+            timed_out_at=self._timed_out_at,
+            stacks=stacks,
+            output_tail=self._log.close(),
+            oom_killed=None if kills_before is None else self._killed_since(kills_before),
+            survivors=survivors,
+            log_error=self._log.error,
+        )
+
+    def _killed_since(self, kills_before: int) -> bool:
+        return self._status == -signal.SIGKILL and oom_kills() != kills_before
+
+    def _watch(self, deadline: float) -> tuple[int, ...]:
+        """Returns once the tree is dead, or with the pids that cannot be killed."""
+        while True:
+            ended, any_left = tree.reap()
+            self._status = ended.get(self._pid, self._status)
+            if not any_left:
+                return ()
+            now = time.monotonic()
+            if self._pid in ended and self._kill_at == math.inf:
+                self._stop(Stop(min(self._launch.grace, _LEFTOVER_GRACE)))
+            elif now >= deadline and self._kill_at == math.inf:
+                self._timed_out_at = now
+                self._stop(Stop(self._launch.grace, dump_stacks=True))
+            if now >= self._kill_at:
+                left = tree.descendants()
+                if now >= self._kill_at + _KILL_WAIT:
+                    return tuple(process.pid for process in left)
+                tree.send(left, signal.SIGKILL)
+            next_step = deadline if self._kill_at == math.inf else self._kill_at
+            self._serve(min(max(next_step - time.monotonic(), 0.01), 0.5))
+
+    def _serve(self, timeout: float) -> None:
+        if self._abandoned:
+            ready = self._signals.wait([self._output], timeout)
+        else:
+            ready = self._follow_orders(timeout)
+        if self._output in ready:
+            self._log.write(os.read(self._output, 2**20))
+            if self._launch.announce_output and time.monotonic() >= self._announce_at:
+                self._announce_at = time.monotonic() + _ANNOUNCE_EVERY
+                self._tell(Printed())
+        self._log.refresh()
+
+    def _follow_orders(self, timeout: float) -> set[int]:
+        while isinstance(order := self._wire.pending(), Stop):
+            self._stop(order)
+            timeout = 0
+        ready = self._signals.wait([self._output, self._wire.socket.fileno()], timeout)
+        try:
+            if self._wire.socket.fileno() in ready:
+                self._wire.fill()
+            elif not self._scheduler_lives():
+                raise ConnectionResetError
+        except ConnectionError:
+            self._abandoned = True
+            self._stop(Stop(min(self._launch.grace, _LEFTOVER_GRACE)))
+        return ready
+
+    def _stop(self, order: Stop) -> None:
+        first = self._kill_at == math.inf
+        self._kill_at = min(self._kill_at, time.monotonic() + order.grace)
+        if first:
+            if order.dump_stacks and self._status is None:
+                self._dump_stacks()
+            processes = tree.descendants()
+            tree.send(processes, signal.SIGTERM)
+            tree.send(processes, signal.SIGCONT)  # a stopped process cannot act on TERM
+
+    def _dump_stacks(self) -> None:
+        os.kill(self._pid, DUMP_SIGNAL)
+        size, deadline = 0, time.monotonic() + _DUMP_WAIT
+        while time.monotonic() < deadline:
+            time.sleep(0.02)
+            before, size = size, os.fstat(self._stacks).st_size
+            if size and size == before:
+                return
+
+    def _tell(self, message: Started | Printed) -> None:
+        with suppress(ConnectionError):
+            self._wire.send(message)

@@ -1,0 +1,41 @@
+"""The kernel's count of processes that it killed for memory."""
+
+import re
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+_COUNT = re.compile(r"^oom_kill (\d+)$", re.MULTILINE)
+
+
+def _count_in(path: Path) -> int | None:
+    with suppress(OSError):
+        if match := _COUNT.search(path.read_text()):
+            return int(match[1])
+    return None
+
+
+@cache
+def _counter() -> Path | None:
+    """Our cgroup's counter, which other users' jobs do not move; or else the machine's."""
+    root, paths = Path("/sys/fs/cgroup"), []
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers == "memory":
+                paths.append(root / "memory" / name.lstrip("/") / "memory.oom_control")
+            elif not controllers:
+                paths.append(root / name.lstrip("/") / "memory.events")
+    return next((p for p in (*paths, Path("/proc/vmstat")) if _count_in(p) is not None), None)
+
+
+def oom_kills() -> int | None:
+    counter = _counter()
+    return _count_in(counter) if counter else None
+
+
+def volunteer() -> None:
+    """When memory runs out, the kernel should take a trial, not the scheduler."""
+    with suppress(OSError), open("/proc/self/oom_score_adj", "r+b", buffering=0) as score:
+        if int(score.read()) < 500:
+            score.write(b"500")

@@ -1,0 +1,75 @@
+"""Opens the file in which the objective reaches a new interpreter.
+
+The file holds large arrays as they lie in memory, then a series of pickles that share one memo,
+then a label. Arrays are mapped copy-on-write, so all trials share one copy.
+"""
+
+import io
+import mmap
+import pickle
+import struct
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from gpusched._worker.work import Work
+
+FOOTER = struct.Struct("!Q")  # where the label starts
+
+
+@dataclass(frozen=True)
+class Label:
+    buffers: list[tuple[int, int]]
+    pickles_start: int
+    path: list[str]
+    argv: list[str]
+    main_attributes: dict[str, Any]
+    main_spec_name: str | None
+
+
+class Parcel:
+    def __init__(self, descriptor: int) -> None:
+        self._view = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+        (self._label_start,) = FOOTER.unpack(self._view[-FOOTER.size :])
+        self._label: Label = pickle.loads(self._view[self._label_start :])
+
+    def take_callers_place(self) -> None:
+        label = self._label
+        sys.path[:], sys.argv[:] = label.path, label.argv
+        main = ModuleType("__main__")
+        vars(main).update(label.main_attributes)
+        main.__spec__ = ModuleSpec(label.main_spec_name, None) if label.main_spec_name else None
+        self._bootstrap = sys.modules["__main__"]
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+
+    def load(self) -> Work:
+        """In the trial, not the template: unpickling may start CUDA or a framework's threads."""
+        pickles = io.BytesIO(self._view[self._label.pickles_start : self._label_start])
+        buffers = [self._view[start:end] for start, end in self._label.buffers]
+        unpickler = pickle.Unpickler(pickles, buffers=buffers)
+        work: Work = unpickler.load()
+        while step := unpickler.load():
+            function, args = step
+            function(*args)
+        return work
+
+
+def main_namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def assign(module: str, path: tuple[str, ...], value: object) -> None:
+    owner: object = import_module(module)
+    for name in path[:-1]:
+        owner = getattr(owner, name, None)
+    if owner is not None:
+        setattr(owner, path[-1], value)
+
+
+def torch_storage(array: Any, dtype: Any) -> Any:
+    torch = import_module("torch")
+    untyped = torch.from_numpy(array).untyped_storage()
+    return torch.storage.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)

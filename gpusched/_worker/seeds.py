@@ -1,0 +1,62 @@
+"""Gives each trial its own random numbers, which follow from the script's seeds if it set any."""
+
+import hashlib
+import pickle
+import random
+import sys
+from typing import Any
+
+import numpy.random
+
+from gpusched._worker.modules import on_import
+
+
+def _digest(*parts: object) -> int:
+    data = b"".join(part if isinstance(part, bytes) else repr(part).encode() for part in parts)
+    return int.from_bytes(hashlib.sha256(data).digest()[:4], "big")
+
+
+def run_seeds(seed: int | None) -> dict[str, int]:
+    """One seed per library, from the state that the script has left it in."""
+    if seed is not None:
+        return {"random": seed}
+    seeds = {
+        "random": _digest(random.getstate()),
+        "numpy": _digest(pickle.dumps(numpy.random.get_state(legacy=False))),
+    }
+    if torch := sys.modules.get("torch"):
+        seeds["torch"] = _digest(torch.get_rng_state().numpy().tobytes())
+    context = sys.modules.get("tensorflow.python.eager.context")
+    if context and context.global_seed() is not None:
+        seeds["tensorflow"] = _digest(context.global_seed())
+    return seeds
+
+
+def trial_seeds(seeds: dict[str, int], number: int) -> dict[str, int]:
+    return {
+        library: _digest(library, seeds.get(library, seeds["random"]), number)
+        for library in ("random", "numpy", "torch", "tensorflow")
+    } | {"number": number}
+
+
+def apply_seeds(seeds: dict[str, int]) -> None:
+    random.seed(seeds["random"])
+    numpy.random.seed(seeds["numpy"])
+    on_import("torch", lambda torch: torch.manual_seed(seeds["torch"]))
+    on_import("tensorflow", lambda tensorflow: tensorflow.random.set_seed(seeds["tensorflow"]))
+    for value in list(vars(sys.modules["__main__"]).values()):
+        _branch_off(value, seeds["number"])
+
+
+def _branch_off(generator: Any, number: int) -> None:
+    """A generator of the script's would start every trial at the same place."""
+    kind = type(generator)
+    if kind is random.Random:
+        generator.seed(_digest(generator.getstate(), number))
+    elif kind is numpy.random.RandomState:
+        generator.seed(_digest(generator.bytes(16), number))
+    elif kind is numpy.random.Generator:
+        bits = generator.bit_generator
+        bits.state = type(bits)(_digest(generator.bytes(16), number)).state
+    elif kind is getattr(sys.modules.get("torch"), "Generator", None):
+        generator.manual_seed(_digest(generator.initial_seed(), number))

@@ -1,0 +1,76 @@
+"""Divides the CPUs between trials. Whatever the user has set wins."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import threadpoolctl
+
+_OPENMP = "OMP_NUM_THREADS"
+_BLAS = {"openblas": "OPENBLAS_NUM_THREADS", "mkl": "MKL_NUM_THREADS"}
+_OTHERS = ("NUMEXPR_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+_BLAS_BUILD_LIMIT = 64
+
+
+def usable_cpus() -> int:
+    return max(1, min([len(os.sched_getaffinity(0)), *_cgroup_quotas()]))
+
+
+def _cgroup_quotas(root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+    folders = {root, root / "cpu"}
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                group = Path(name.lstrip("/"))
+                folders |= {root / controllers / part for part in (group, *group.parents)}
+    for folder in folders:
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if int(quota) > 0:
+                    yield math.ceil(int(quota) / int(period))
+
+
+def default_pool_sizes() -> set[int | None]:
+    """A pool of one of these sizes is taken to be as its library made it."""
+    cores = psutil.cpu_count(logical=False), os.cpu_count(), len(os.sched_getaffinity(0))
+    return {*cores, _BLAS_BUILD_LIMIT}
+
+
+class ThreadLimit:
+    """Made where the user's settings are still the only ones."""
+
+    def __init__(self) -> None:
+        self._users = {name for name in (_OPENMP, *_BLAS.values(), *_OTHERS) if name in os.environ}
+        self._untouched = default_pool_sizes()
+        self._applied: tuple[int, int] | None = None
+
+    def set_variables(self, threads: int) -> None:
+        """For libraries that have yet to load."""
+        # The BLAS libraries fall back on OpenMP's variable, so a user's value must reach them.
+        ours = _OTHERS if _OPENMP in self._users else (_OPENMP, *_BLAS.values(), *_OTHERS)
+        os.environ.update({name: str(threads) for name in ours if name not in self._users})
+
+    def apply(self, threads: int) -> None:
+        if self._applied == (threads, len(sys.modules)):
+            return
+        self.set_variables(threads)
+        if _OPENMP not in self._users:
+            self._resize_loaded_pools(threads)
+        self._untouched.add(threads)
+        self._applied = threads, len(sys.modules)
+
+    def _resize_loaded_pools(self, threads: int) -> None:
+        torch = sys.modules.get("torch")
+        torch_threads = torch.get_num_threads() if torch else None
+        for pool in threadpoolctl.ThreadpoolController().lib_controllers:
+            users = _BLAS.get(pool.internal_api) in self._users
+            if not users and pool.num_threads in self._untouched - {threads}:
+                pool.set_num_threads(threads)
+        if torch and torch_threads in self._untouched and _BLAS["mkl"] not in self._users:
+            torch.set_num_threads(threads)

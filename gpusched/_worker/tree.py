@@ -1,0 +1,98 @@
+"""A subreaper's view of its descendants. Only processes found here are ever signalled."""
+
+import ctypes
+import os
+import selectors
+import signal
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+libc = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def reap() -> tuple[dict[int, int], bool]:
+    """The exit codes of the children that have ended, and whether any child is left."""
+    ended: dict[int, int] = {}
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return ended, False
+        if pid == 0:
+            return ended, True
+        ended[pid] = os.waitstatus_to_exitcode(status)
+
+
+def descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def strays() -> list[psutil.Process]:
+    """Orphans of a keeper that was killed. gpusched's own processes share one session."""
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error, OSError):
+            if os.getsid(child.pid) != os.getsid(0):
+                found += [child, *child.children(recursive=True)]
+    return found
+
+
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def start_time(pid: int) -> str | None:
+    """Tells a live process from a later one with its pid. None if it is gone or a zombie."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+    except (OSError, ValueError):
+        return None
+    return None if state in (b"Z", b"X") else fields[18].decode()
+
+
+def anonymous_file() -> int:
+    """A file that vanishes with its last descriptor, whatever kills its holders."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("gpusched")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class ChildSignals:
+    """Makes the end of a child wake a selector."""
+
+    def __init__(self) -> None:
+        self._read, self._write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+
+    def wait(self, descriptors: Iterable[int], timeout: float) -> set[int]:
+        """Those of the descriptors that can be read."""
+        with selectors.PollSelector() as selector:
+            for descriptor in (self._read, *descriptors):
+                selector.register(descriptor, selectors.EVENT_READ)
+            ready = {key.fd for key, _ in selector.select(max(timeout, 0))}
+        if self._read in ready:
+            os.read(self._read, 4096)
+        return ready
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(-1)
+        os.close(self._read)
+        os.close(self._write)

@@ -1,0 +1,70 @@
+"""The life of a trial's process, from the fork to its exit."""
+
+import ctypes
+import faulthandler
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from gpusched._values.context import assignment
+from gpusched._values.errors import one_line
+from gpusched._values.events import json_safe
+from gpusched._values.messages import Result
+from gpusched._values.outcome import Outcome, failure
+from gpusched._worker import client, remote
+from gpusched._worker.frameworks import cpu_only_builds
+from gpusched._worker.keeper import DUMP_SIGNAL
+from gpusched._worker.late_imports import LateImports
+from gpusched._worker.seeds import apply_seeds
+from gpusched._worker.tracebacks import users_traceback
+from gpusched._worker.tree import libc
+from gpusched._worker.work import Work, perform
+
+_UNBUFFERED = 2
+
+
+def watch_for_crashes(stacks: int) -> None:
+    faulthandler.enable(stacks, all_threads=True)
+    faulthandler.register(DUMP_SIGNAL, stacks, all_threads=True)
+
+
+def unbuffer_native_output() -> None:
+    with suppress(ValueError):
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _UNBUFFERED, 0)
+
+
+def run_trial(load: Callable[[], Work]) -> None:
+    """Run the attempt that the environment describes, and send its result."""
+    given, pid = assignment(), os.getpid()
+    assert given is not None
+    client.become_main_process()
+    late_imports = LateImports()
+    try:
+        work = load()
+        trial = remote.join(work.study, given.address)
+        _forget_gpu_count()
+        apply_seeds(given.seeds)
+    except BaseException as error:
+        message = f"could not start: {one_line(error)}"
+        outcome, errors = failure("start-failed", message, users_traceback(error)), ""
+    else:
+        outcome, errors = perform(work, trial)
+    if os.getpid() == pid:  # not a fork of the objective's own that ran on to its end
+        cpu_only = cpu_only_builds() if given.gpus else ()
+        now, imports = time.monotonic(), late_imports.names()
+        result = Result(_sendable(outcome), now, json_safe(errors), imports, cpu_only)
+        client.Client(given.address).post(result)
+
+
+def _sendable(outcome: Outcome) -> Outcome:
+    return replace(outcome, message=json_safe(outcome.message), details=json_safe(outcome.details))
+
+
+def _forget_gpu_count() -> None:
+    """Older PyTorch remembers the count that the script saw, under another mask."""
+    with suppress(KeyError, AttributeError):
+        sys.modules["torch"].cuda.device_count.cache_clear()

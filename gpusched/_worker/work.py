@@ -1,0 +1,81 @@
+"""Calls the objective, and says what came of it."""
+
+import inspect
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+
+from gpusched._values.errors import one_line
+from gpusched._values.outcome import Outcome, TrialFailure, failure
+from gpusched._values.text import describe, shorten
+from gpusched._values.units import counted
+from gpusched._worker.context import as_float
+from gpusched._worker.tracebacks import users_line, users_traceback
+
+Objective = Callable[[optuna.Trial], Any]
+
+_MESSAGE_LIMIT = 500
+
+
+@dataclass
+class Work:
+    """What every trial of one `optimize` call runs."""
+
+    study: optuna.Study
+    objective: Objective
+    catch: tuple[type[BaseException], ...] = ()
+
+
+def perform(work: Work, trial: optuna.Trial) -> tuple[Outcome, str]:
+    """The outcome, and the whole text of the exceptions behind it."""
+    try:
+        return judge(work.objective(trial), len(work.study.directions)), ""
+    except optuna.TrialPruned as pruned:
+        return Outcome("PRUNED", message=shorten(str(pruned), _MESSAGE_LIMIT)), ""
+    except TrialFailure as error:
+        return error.outcome, ""
+    except SystemExit as error:
+        message = f"sys.exit({error.code!r}) at {users_line(error)}, with no result"
+        return failure("exit", shorten(message, _MESSAGE_LIMIT), users_traceback(error)), ""
+    except BaseException as error:
+        message = shorten(one_line(error), _MESSAGE_LIMIT)
+        caught = isinstance(error, work.catch)
+        outcome = Outcome("FAIL", None, "exception", message, users_traceback(error), caught=caught)
+        return outcome, _chain_text(error)
+
+
+def judge(returned: Any, objectives: int) -> Outcome:
+    def bad(reason: str) -> Outcome:
+        return failure("bad-value", f"the objective returned {reason}")
+
+    if returned is None:
+        return bad("None; is a `return` missing?")
+    if inspect.iscoroutine(returned):
+        returned.close()
+        return bad("a coroutine; call asyncio.run inside a plain function")
+    if isinstance(returned, str | bytes):
+        return bad(f"the text {describe(returned)}, not a number")
+    several = isinstance(returned, Sequence) or len(getattr(returned, "shape", ())) == 1
+    items = list(returned) if several else [returned]
+    if len(items) != objectives:
+        has = counted(objectives, "objective")
+        return bad(f"{counted(len(items), 'value')}, but the study has {has}")
+    try:
+        values = tuple(map(as_float, items))
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return bad(f"{describe(returned)}, which is not a number")
+    if any(map(math.isnan, values)):
+        return bad("NaN (nan is no result)" if objectives == 1 else f"NaN among {values}")
+    return Outcome("COMPLETE", values)
+
+
+def _chain_text(error: BaseException | None) -> str:
+    texts: list[str] = []
+    while error is not None and len(texts) < 10:
+        texts.append(shorten("".join(traceback.format_exception_only(error)), 8000))
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return "\n".join(texts)
