@@ -33,8 +33,9 @@ from gpusched._study.watched import WatchedStorage, storage_label
 from gpusched._values import events as ev
 from gpusched._values.errors import GpuschedError, SetupError, one_line
 from gpusched._values.settings import Settings
-from gpusched._views.console import Console
+from gpusched._views.live import open_views
 from gpusched._worker.frameworks import cpu_only_builds, cpu_only_warning
+from gpusched._worker.modules import is_library_file
 from gpusched._worker.seeds import run_seeds
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -112,6 +113,7 @@ class Execution:
             post.start_soon(self.mailbox.deliver, self._on_signal)
             try:
                 devices = await self._nvml_thread.call(discover, self._settings, self._probe)
+                self._resources.enter_context(closing(devices))
                 if not self.ending.interrupted:
                     await self._run_on(devices, on_start)
             except Exception as error:
@@ -125,7 +127,7 @@ class Execution:
         services = Services(
             self._settings,
             recorder,
-            Pool(devices, self._probe, self._nvml_thread, recorder),
+            Pool(devices, self._settings, self._probe, self._nvml_thread, recorder),
             Launcher(self._origin, environments.threads, recorder.write),
             environments,
             self.adapter,
@@ -168,7 +170,7 @@ class Execution:
                 recorder.write(
                     ev.Header(ev.FORMAT, secrets.token_hex(8), name, invocation, self._home.index)
                 )
-            self._resources.enter_context(closing(Console(self.folder)))
+            self._resources.enter_context(open_views(self.folder, self._settings))
             recorder.write(self._start_event(devices))
             for notice in [*devices.notices, *self._origin.notices, *self._search.notices]:
                 recorder.write(notice)
@@ -225,8 +227,9 @@ class Execution:
             if not recorder.has_failed:
                 session.shown = error
         else:
-            self._home.next_call = self.standing.call + 1
-            recorder.write(ev.RunEnded("finished", study_size))
+            drained = scheduler.course.draining
+            self._home.next_call = self.standing.call + (not drained)
+            recorder.write(ev.RunEnded("interrupted" if drained else "finished", study_size))
             last = scheduler.last_failure
             if session.raises_if_all_fail and last and not good and not last.caught:
                 ending.error = failed_because(f"All {len(own)} trials failed. The last:", last)
@@ -234,4 +237,5 @@ class Execution:
 
 def _entry_script() -> str | None:
     path = getattr(sys.modules["__main__"], "__file__", None)
-    return os.path.realpath(path) if path else None
+    is_users = path and path.endswith(".py") and not is_library_file(path)
+    return os.path.realpath(str(path)) if is_users else None

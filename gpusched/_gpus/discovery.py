@@ -22,6 +22,9 @@ class Devices:
     by_index: bool = False
     notices: list[Notice] = field(default_factory=list)
 
+    def close(self) -> None:
+        """The run is over."""
+
     def variables(self, lease: Lease) -> dict[str, str]:
         """What a trial's environment needs to hold for it to keep to its lease."""
         return mask.variables_for(lease.gpus, self.machine, self.by_index)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gpusched._logic.placement import Lease, Request
+from gpusched._values.devices import Usage
 from gpusched._values.outcome import Outcome
 from gpusched._values.settings import Settings
 
@@ -14,6 +15,7 @@ from gpusched._values.settings import Settings
 class PastAttempt:
     lease: Lease
     outcome: Outcome
+    usage: Usage | None = None
 
 
 def next_request(number: int, past: Sequence[PastAttempt], settings: Settings) -> Request | None:

@@ -17,7 +17,7 @@ def select_gpus(
     choice: GpuChoice, gpus: Sequence[Gpu], visible: Sequence[Gpu], mask: str | None
 ) -> list[Gpu]:
     if isinstance(choice, tuple):
-        named = [_find(entry, gpus) for entry in choice]
+        named = [find_gpu(entry, gpus) for entry in choice]
         for gpu in named:
             if reason := why_unusable(gpu, visible, mask):
                 raise SetupError(f"{gpu.label} cannot be used: {reason}.")
@@ -45,7 +45,7 @@ def _shortage(wanted: int, usable: int, present: int) -> str:
     return f"{wanted} GPUs were asked for, but only {usable} of {present} can be used here.{hint}"
 
 
-def _find(entry: int | str, gpus: Sequence[Gpu]) -> Gpu:
+def find_gpu(entry: int | str, gpus: Sequence[Gpu]) -> Gpu:
     if isinstance(entry, int):
         matches = [gpu for gpu in gpus if gpu.index == entry]
     else:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpusched._values import events as ev
-from gpusched._values.devices import Gpu
+from gpusched._values.devices import Gpu, Usage
 from gpusched._values.outcome import Cause, Outcome
 
 
@@ -17,6 +17,7 @@ class AttemptSummary:
     started: float
     ended: float | None = None
     outcome: Outcome | None = None
+    usage: Usage | None = None
 
 
 @dataclass(slots=True)
@@ -48,6 +49,7 @@ class CallSummary:
     ended: ev.RunEnded | None = None
     elapsed: float = 0.0
     stopped: bool = False
+    steered: ev.Steered | None = None
     new_trials: int = 0  # replacements left out: each takes the place of a trial counted here
 
 
@@ -77,6 +79,11 @@ class RunSummary:
                 self.waiting = {}
             case ev.StudyStopped() if self.calls:
                 self.calls[-1].stopped = True
+            case ev.Steered() if self.calls:
+                self.calls[-1].steered = event
+            case ev.GpuAdded():
+                self.gpus[event.gpu.uuid] = event.gpu
+                self.withdrawn.pop(event.gpu.uuid, None)
             case ev.TrialQueued():
                 self.queued[event.number] = event.params
             case ev.GpusSampled():
@@ -122,6 +129,7 @@ class RunSummary:
                 if trial.attempts:
                     trial.attempts[-1].ended = event.time
                     trial.attempts[-1].outcome = event.outcome
+                    trial.attempts[-1].usage = event.usage
             case ev.TrialFinished():
                 trial.state, trial.values, trial.cause = event.state, event.values, event.cause
                 trial.params.update(event.params)

@@ -83,6 +83,8 @@ class Attempt:
             with self._launching:
                 self._process = await services.launcher.launch(order)
             if self._process:
+                if self._process.pid:
+                    services.pool.started(self.lease, self.number, self._process.pid)
                 if self._halt:
                     self._process.stop(0)
                 try:

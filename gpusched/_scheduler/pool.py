@@ -1,19 +1,23 @@
 """The run's devices: who holds which, and which have failed."""
 
+import dataclasses
 import time
 from collections.abc import Callable
 
 import anyio
 
-from gpusched._gpus.discovery import Devices
+from gpusched._gpus.discovery import Devices, discover
 from gpusched._gpus.probe import Probe, ProbeError
 from gpusched._logic.health import Health
 from gpusched._logic.placement import Lease, Request, Wait
+from gpusched._logic.selection import find_gpu
 from gpusched._record.recorder import Recorder
 from gpusched._scheduler.threads import Bell, Helper
-from gpusched._values.devices import Gpu
-from gpusched._values.events import Event, GpusSampled, GpuWithdrawn, Waiting
+from gpusched._values.devices import Gpu, Usage
+from gpusched._values.errors import RunFailed
+from gpusched._values.events import Event, GpuAdded, GpusSampled, GpuWithdrawn, Waiting
 from gpusched._values.outcome import Outcome
+from gpusched._values.settings import Settings
 
 _POLL_SECONDS = 0.5
 _LOG_SECONDS = 5.0
@@ -21,10 +25,15 @@ _CHECK_LIMIT = 2.0
 
 
 class Pool:
-    def __init__(self, devices: Devices, probe: Probe, nvml: Helper, recorder: Recorder) -> None:
+    def __init__(
+        self, devices: Devices, settings: Settings, probe: Probe, nvml: Helper, recorder: Recorder
+    ) -> None:
         self.devices = devices
         self.changed = Bell()
         self.on_fault: Callable[[str, str], None] = lambda uuid, reason: None
+        self.on_give_up: Callable[[RunFailed], None] = lambda error: None
+        self._settings = settings
+        self._retired: set[str] = set()
         self._probe, self._nvml, self._recorder = probe, nvml, recorder
         self._gpus = {gpu.uuid: gpu for gpu in devices.chosen}
         self._faults: dict[str, str] = {}
@@ -39,7 +48,9 @@ class Pool:
         self.devices.policy.observe(event)
 
     def take(self, request: Request) -> Lease | None:
-        usable = [gpu for uuid, gpu in self._gpus.items() if uuid not in self._faults]
+        usable = [
+            gpu for uuid, gpu in self._gpus.items() if uuid not in {*self._faults, *self._retired}
+        ]
         resting = self._health.suspects(usable)
         offered = [gpu for gpu in usable if gpu not in resting]
         decision = self.devices.policy.place(request, offered, self._held)
@@ -50,6 +61,33 @@ class Pool:
         self._explain({})
         self._held.append(decision)
         return decision
+
+    def started(self, lease: Lease, number: int, pid: int) -> None:
+        """The attempt on this lease has its process."""
+
+    def usage_of(self, lease: Lease) -> Usage | None:
+        """Asked once, when the attempt on this lease has ended."""
+        return None
+
+    def finish(self) -> None:
+        """The last trial has ended."""
+
+    def retire(self, entry: int | str) -> Gpu:
+        """Start nothing more on this GPU. Raises SetupError if it is not in the pool."""
+        gpu = find_gpu(entry, list(self._gpus.values()))
+        self._retired.add(gpu.uuid)
+        self.emit(GpuWithdrawn(gpu.uuid, "given back by the run's owner"))
+        return gpu
+
+    async def add(self, entry: int | str) -> Gpu:
+        """Take a further GPU into the pool. Raises SetupError if it cannot be used."""
+        wanted = dataclasses.replace(self._settings, gpus=(entry,))
+        (gpu,) = (await self._nvml.call(discover, wanted, self._probe)).chosen
+        self._gpus[gpu.uuid] = gpu
+        self._retired.discard(gpu.uuid)
+        self.emit(GpuAdded(gpu))
+        self.changed.ring()
+        return gpu
 
     def give_back(self, lease: Lease) -> None:
         self._held.remove(lease)

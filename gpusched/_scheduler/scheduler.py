@@ -13,12 +13,14 @@ from gpusched._logic.diagnosis import signal_name
 from gpusched._logic.placement import Lease, Request
 from gpusched._record.errorlog import append_error
 from gpusched._scheduler.attempt import Attempt
+from gpusched._scheduler.control import serve_control
 from gpusched._scheduler.housekeeping import CheckpointThinner, keep_synced
 from gpusched._scheduler.services import Services
 from gpusched._study.exhaustive import Supply
 from gpusched._study.patience import StorageFailed
+from gpusched._values.devices import Usage
 from gpusched._values.errors import RunFailed
-from gpusched._values.events import AttemptEnded, Notice
+from gpusched._values.events import AttemptEnded, Notice, Steered
 from gpusched._values.outcome import Cause, Outcome, failure
 from gpusched._values.units import show_duration
 
@@ -53,19 +55,23 @@ class Scheduler:
         self._pool, self._recorder = services.pool, services.recorder
         self._call = services.recorder.summary.calls[-1]
         self._began = time.monotonic() - self._call.elapsed
+        self.course = Steered(self._settings.n_trials)
+        self._open_trials = 0
         self._attempts: dict[int, Attempt] = {}
         self._waiting: deque[Request] = deque()  # further attempts, which go before new trials
         self._failures = 0
         self._thinner = CheckpointThinner(services)
-        self._pool.on_fault = self._move_trials_off
+        self._pool.on_fault, self._pool.on_give_up = self._gpu_failed, self._no_place_left
 
     async def run(self) -> None:
         async with anyio.create_task_group() as background:
             background.start_soon(self._pool.watch)
+            background.start_soon(serve_control, self, self._services)
             background.start_soon(keep_synced, self._services)
             async with anyio.create_task_group() as trials:
                 await self._dispatch(trials)
             background.cancel_scope.cancel()
+        self._pool.finish()
 
     # ---- ways to stop ----
 
@@ -102,33 +108,60 @@ class Scheduler:
             attempt.halt(cause, message, at_once=at_once)
         self._pool.changed.ring()
 
-    def _move_trials_off(self, uuid: str, reason: str) -> None:
+    def _gpu_failed(self, uuid: str, reason: str) -> None:
+        self.move_trials_off(uuid, reason)
+        if why := self._pool.why_none_is_left():
+            self._no_place_left(RunFailed(why))
+
+    def _no_place_left(self, error: RunFailed) -> None:
+        self.ending.halt = self.ending.halt or failure("gpu-lost", str(error))
+        self.ending.error = self.ending.error or error
+        self._pool.changed.ring()
+
+    # ---- steering ----
+
+    def steer(self, course: Steered) -> None:
+        self.course = course
+        self._recorder.write(course)
+        self._pool.changed.ring()
+
+    def kill_trial(self, number: int) -> bool:
+        """False if no attempt of it is running."""
+        if attempt := self._attempts.get(number):
+            attempt.halt("killed", "killed by the run's owner")
+        return attempt is not None
+
+    def move_trials_off(self, uuid: str, reason: str) -> None:
+        """They run again elsewhere, at no cost to their retries."""
         for attempt in self._attempts.values():
             if uuid in attempt.lease.gpus:
                 attempt.halt("gpu-lost", reason)
-        if why := self._pool.why_none_is_left():
-            self.ending.halt = self.ending.halt or failure("gpu-lost", reason)
-            self.ending.error = self.ending.error or RunFailed(why)
 
     # ---- new trials ----
 
     async def _dispatch(self, trials: TaskGroup) -> None:
         while not (self.ending.error or self.ending.interrupted):
             changed = self._pool.changed.next_ring()
-            spent = not self._budget_left() and not self._services.study.has_replacements
-            lease = None if self._waiting or spent else self._pool.take(Request())
+            spent = self.course.draining or not (
+                self._budget_left() or self._services.study.has_replacements
+            )
+            holding = spent or self._waiting or self.course.paused
+            lease = None if holding else self._pool.take(Request())
             answer = await self._ask(lease) if lease else Supply.SPENT if spent else None
             if lease and isinstance(answer, int):
+                self._open_trials += 1
                 trials.start_soon(self._trial, answer, lease)
-            elif answer is Supply.SPENT:
+            elif answer is Supply.SPENT and not self._open_trials:
                 return
+            elif answer is Supply.SPENT:  # until the last trial ends, the budget can be raised
+                await (changed if spent else self._pool.changed.next_ring()).wait()
             elif answer is Supply.LATER:
                 await anyio.sleep(_ASK_AGAIN_SECONDS)
             else:
                 await changed.wait()
 
     def _budget_left(self) -> bool:
-        n_trials, timeout = self._settings.n_trials, self._settings.timeout
+        n_trials, timeout = self.course.n_trials, self._settings.timeout
         return (n_trials is None or self._call.new_trials < n_trials) and (
             timeout is None or time.monotonic() - self._began < timeout
         )
@@ -157,11 +190,12 @@ class Scheduler:
         while True:
             attempt = Attempt(self._services, number, len(past), lease)
             outcome = await self._attempt(attempt)
-            past.append(retry.PastAttempt(lease, outcome))
+            usage = self._pool.usage_of(lease)
+            past.append(retry.PastAttempt(lease, outcome, usage))
             request = retry.next_request(number, past, self._settings)
             if request is None:
                 outcome = retry.as_recorded(outcome, self._settings)
-            self._record_end(attempt, outcome, final=request is None)
+            self._record_end(attempt, outcome, usage, final=request is None)
             if request is None:
                 self._count_failure(outcome)
             else:
@@ -176,6 +210,7 @@ class Scheduler:
             lease = again
         await self._services.study_thread.call(self._tell, number, outcome)
         self._thinner.consider(number)
+        self._open_trials -= 1
         self._pool.changed.ring()
 
     async def _attempt(self, attempt: Attempt) -> Outcome:
@@ -200,7 +235,9 @@ class Scheduler:
         self._pool.judge(attempt.lease, outcome)
         return outcome
 
-    def _record_end(self, attempt: Attempt, outcome: Outcome, final: bool) -> None:
+    def _record_end(
+        self, attempt: Attempt, outcome: Outcome, usage: Usage | None, final: bool
+    ) -> None:
         summary, number = self._recorder.summary, attempt.number
         if outcome.cause:
             try:
@@ -209,7 +246,7 @@ class Scheduler:
             except OSError as error:
                 self.disk_failed(error)
         brief = replace(outcome, details="")  # error.log has them; the summary stays small
-        self._pool.emit(AttemptEnded(number, attempt.index, brief, final))
+        self._pool.emit(AttemptEnded(number, attempt.index, brief, final, usage))
 
     def _count_failure(self, outcome: Outcome) -> None:
         self._failures = retry.failures_in_a_row(self._failures, outcome)

@@ -27,6 +27,16 @@ class Gpu(Struct, frozen=True, omit_defaults=True):
         return f"GPU {self.index}"
 
 
+class Usage(Struct, frozen=True, omit_defaults=True):
+    """What one attempt used."""
+
+    shared: bool = False  # something else computed on its GPU meanwhile
+    peak_gpu_memory: int | None = None
+    utilization: float | None = None
+    peak_rss: int | None = None
+    energy_joules: float | None = None
+
+
 class Inventory(Struct, frozen=True):
     driver: str | None
     gpus: tuple[Gpu, ...]

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from gpusched._values.devices import Gpu
+from gpusched._values.devices import Gpu, Usage
 from gpusched._values.outcome import Cause, Outcome, State
 
 FORMAT = 1
@@ -85,6 +85,18 @@ class GpuWithdrawn(_Event):
     reason: str
 
 
+class GpuAdded(_Event):
+    gpu: Gpu
+
+
+class Steered(_Event):
+    """The owner changed how the run goes on."""
+
+    n_trials: int | None
+    paused: bool = False
+    draining: bool = False
+
+
 class StudyStopped(_Event):
     """`study.stop()` was called: this `optimize` call starts no new trial, even if resumed."""
 
@@ -132,6 +144,7 @@ class AttemptEnded(_Event):
     attempt: int
     outcome: Outcome
     final: bool  # no attempt follows: this outcome is the trial's
+    usage: Usage | None = None
 
 
 class ResultReceived(_Event):
@@ -160,6 +173,8 @@ Event = (
     | Waiting
     | GpusSampled
     | GpuWithdrawn
+    | GpuAdded
+    | Steered
     | StudyStopped
     | TrialQueued
     | TrialStarted

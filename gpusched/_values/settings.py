@@ -24,6 +24,10 @@ class Options(TypedDict, total=False):
     gpus: int | str | Sequence[int | str] | None
     cpu_slots: int | None
     gpu_ids: Literal["auto", "index", "uuid"]
+    per_gpu: int | Literal["auto"] | None
+    gpu_memory: int | str | None
+    wait_timeout: Duration | None
+    use_busy_gpus: bool
     total_trials: int | None
     trial_timeout: Duration | None
     stall_timeout: Duration | None
@@ -36,6 +40,9 @@ class Options(TypedDict, total=False):
     start_method: StartMethod
     seed: int | None
     run_dir: str | os.PathLike[str] | None
+    quiet: bool
+    show_output: bool
+    tensorboard: bool
     resume: bool
     rerun_failed: bool
 
@@ -65,6 +72,10 @@ def _switch(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("is neither True nor False")
     return value
+
+
+def _trials_per_gpu(value: object) -> int | str:
+    return "auto" if str(value).strip().lower() == "auto" else parse_count(value, most=MAX_SLOTS)
 
 
 def _time_budget(value: object) -> float | None:
@@ -99,6 +110,16 @@ class Settings:
     gpu_ids: str = _setting(
         "auto", one_of("auto", "index", "uuid"), "--gpu-ids", "FORM",
         "How a trial's CUDA_VISIBLE_DEVICES names its GPU: auto, index or uuid.")
+    per_gpu: int | Literal["auto"] | None = _setting(
+        None, _trials_per_gpu, "--per-gpu", "N|auto", "Trials that share one GPU (default 1).")
+    gpu_memory: int | None = _setting(
+        None, parse_size, "--gpu-memory", "SIZE",
+        "GPU memory that one trial needs. Alone, it packs as many trials as fit.")
+    wait_timeout: float | None = _setting(
+        None, parse_duration, "--wait-timeout", "TIME",
+        "Stop after waiting this long for GPUs that others hold.")
+    use_busy_gpus: bool = _setting(
+        False, _switch, "--use-busy-gpus", "", "Use GPUs that run other people's jobs too.")
     n_trials: int | None = _setting(
         None, _from_zero, "--trials", "N", "Trials in this run.")
     timeout: float | None = _setting(
@@ -136,6 +157,12 @@ class Settings:
         "Seed for the sampler and for the trials' random numbers.")
     run_dir: Path | None = _setting(
         None, _folder, "--dir", "DIR", "Run folder (default gpusched-runs/NAME-TIME).")
+    quiet: bool = _setting(
+        False, _switch, "--quiet", "", "Show only warnings, failures and the closing summary.")
+    show_output: bool = _setting(
+        False, _switch, "--show-output", "", "Stream the trials' output, with a prefix.")
+    tensorboard: bool = _setting(
+        False, _switch, "--tensorboard", "", "Write curves and parameters for TensorBoard.")
     resume: bool = _setting(False, _switch)
     rerun_failed: bool = _setting(False, _switch)
 # fmt: on

@@ -62,13 +62,14 @@ def opening(start: ev.RunStarted, folder: RunFolder) -> list[str]:
         start.total_trials is not None and f"{counted(start.total_trials, 'trial')} in the study",
         start.timeout is not None and f"for {show_duration(start.timeout)}",
     ]
+    until = ", ".join(part for part in budget if part) or "until stopped"
     devices = counted(len(start.gpus), "GPU") if start.gpus else counted(start.slots, "CPU slot")
     at_once = f"{start.at_once} at once"
     if start.limited_by:
         at_once += f" (limited by {start.limited_by})"
     return [
         f"gpusched: {'resuming ' if start.resumed else ''}study {start.study_name}, to "
-        f"{' and '.join(start.directions)}: {', '.join(part for part in budget if part) or 'until stopped'}, "
+        f"{' and '.join(start.directions)}: {until}, "
         f"{at_once}, on {devices}",
         *(
             f"  {gpu.label}: {gpu.name or 'unknown model'}, memory {show_size(gpu.total_memory)}, "

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec.structs import asdict
+
 from gpusched._logic.summary import RunSummary, TrialSummary
 from gpusched._record.folder import RunFolder
 from gpusched._values.events import json_safe
@@ -50,6 +52,7 @@ def _trial_json(trial: TrialSummary) -> dict[str, Any]:
                 "cause": attempt.outcome and attempt.outcome.cause,
                 "started": attempt.started,
                 "ended": attempt.ended,
+                "usage": attempt.usage and asdict(attempt.usage),
             }
             for attempt in trial.attempts
         ],

@@ -1,0 +1,31 @@
+import subprocess
+
+import fake_gpu
+import pytest
+from hypothesis import settings
+from lab import ROOT, START_METHODS, Lab
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    """The folder of the stand-in libnvidia-ml.so.1 and libcuda.so.1."""
+    folder = tmp_path_factory.mktemp("driver")
+    fake_gpu.build(folder)
+    source = ROOT / "tests" / "fake_nvml" / "fake_cuda.c"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", source], check=True)
+    return str(folder)
+
+
+@pytest.fixture
+def lab(tmp_path, tmp_path_factory, driver):
+    lab = Lab(tmp_path, tmp_path_factory.mktemp("scratch"), driver)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture(params=START_METHODS)
+def method(request):
+    return request.param

@@ -1,0 +1,185 @@
+"""A scratch folder and a stand-in machine, in which tests run gpusched as a user would."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import fake_gpu
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+START_METHODS = ["fork", "forkserver", "spawn"]
+
+# Heads every script that a test writes. `meet` returns once so many trials have called it.
+PRELUDE = """\
+import json, os, signal, subprocess, sys, time
+from pathlib import Path
+import optuna
+import gpusched
+
+def until(path):
+    while not Path(path).exists():
+        time.sleep(0.01)
+
+def meet(trial, count):
+    Path(f"here-{trial.number}").write_text(str(os.getpid()))
+    while len(list(Path().glob("here-*"))) < count:
+        time.sleep(0.01)
+
+"""
+
+
+def wait_for(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the awaited event did not happen"
+        time.sleep(0.02)
+    return value
+
+
+class Job:
+    """A process whose two streams go to files, so that no descendant can hold up a reader."""
+
+    def __init__(self, command, lab, stem, env, stdin):
+        self._out, self._err = stem.with_suffix(".out"), stem.with_suffix(".err")
+        stem.with_suffix(".in").write_text(stdin)
+        with (
+            self._out.open("w") as out,
+            self._err.open("w") as err,
+            stem.with_suffix(".in").open() as typed,
+        ):
+            self.process = subprocess.Popen(
+                command, cwd=lab.path, env=env, stdin=typed, stdout=out, stderr=err,
+                start_new_session=True,
+            )  # fmt: skip
+
+    @property
+    def out(self):
+        return self._out.read_text(errors="replace")
+
+    @property
+    def err(self):
+        return self._err.read_text(errors="replace")
+
+    def wait_to_say(self, text):
+        wait_for(lambda: text in self.err or self.process.poll() is not None)
+        assert text in self.err, self.err
+
+    def finish(self, status=0):
+        assert self.process.wait(240) == status, self.out + self.err
+        return self
+
+
+class Lab:
+    def __init__(self, path, scratch, driver):
+        self.path, self._scratch, self._driver = path, scratch, driver
+        self._mark = uuid.uuid4().hex
+        self._jobs, self._counter = [], itertools.count()
+        (scratch / "tmp").mkdir()
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("CUDA_", "GPUSCHED_")) and not name.endswith("_THREADS")
+        }
+        self.env = inherited | {
+            "GPUSCHED_TEST": self._mark,
+            "TMPDIR": str(scratch / "tmp"),
+            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests" / "fake_nvml")]),
+        }
+
+    def machine(self, gpus, *args, **kwargs):
+        """Install or change the stand-in GPUs: a count, or a list of fake_gpu.Gpu."""
+        if "FAKE_NVML_STATE" not in self.env:
+            (self._scratch / "allocs").mkdir()
+            self.env |= {
+                "LD_LIBRARY_PATH": self._driver,
+                "FAKE_NVML_STATE": str(self._scratch / "state"),
+                "FAKE_NVML_ALLOCS": str(self._scratch / "allocs"),
+            }
+        if isinstance(gpus, int):  # tests that run side by side must not share a GPU
+            gpus = [fake_gpu.Gpu()] * gpus
+        own = [gpu if gpu.uuid else replace(gpu, uuid=f"GPU-{uuid.uuid4()}") for gpu in gpus]
+        return fake_gpu.write_state(self.env["FAKE_NVML_STATE"], own, *args, **kwargs)
+
+    def write(self, source, name="study.py", prelude=PRELUDE):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(prelude + textwrap.dedent(source))
+        return path
+
+    def spawn(self, *command, env=None, stdin=""):
+        stem = self._scratch / f"job-{next(self._counter)}"
+        self._jobs.append(Job(list(map(str, command)), self, stem, self.env | (env or {}), stdin))
+        return self._jobs[-1]
+
+    def start(self, *args, **kwargs):
+        """`gpusched ARGS`, in the background."""
+        return self.spawn(sys.executable, "-m", "gpusched", *args, **kwargs)
+
+    def cli(self, *args, status=0, **kwargs):
+        return self.start(*args, **kwargs).finish(status)
+
+    def run(self, source, *options, **kwargs):
+        """Write study.py, and `gpusched run` it to its end."""
+        self.write(source)
+        return self.cli("run", "study.py", *options, **kwargs)
+
+    def python(self, source, *args, status=0, **kwargs):
+        script = self.write(source, "program.py")
+        return self.spawn(sys.executable, script, *args, **kwargs).finish(status)
+
+    @property
+    def folder(self):
+        """The latest run's."""
+        return max(self.path.glob("gpusched-runs/*/events.jsonl"), key=os.path.getmtime).parent
+
+    def trials(self, *folder):
+        return json.loads(self.cli("status", "--json", *folder).out)["trials"]
+
+    def study(self, storage=None):
+        """From a storage URL, or else from the latest run's mirror."""
+        import optuna
+        from optuna.storages.journal import JournalFileBackend
+
+        if storage is None:
+            journal = JournalFileBackend(str(self.folder / "study.journal"))
+            storage = optuna.storages.JournalStorage(journal)
+        return optuna.load_study(study_name=None, storage=storage)
+
+    def log(self, number, name="error.log"):
+        return (self.folder / "trials" / str(number) / name).read_text()
+
+    def wait_for_file(self, name):
+        return wait_for(lambda: next(self.path.glob(name), None))
+
+    def processes(self):
+        """All that this lab has started, and their descendants, that are alive."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("GPUSCHED_TEST") == self._mark:
+                    found.append(process)
+        return found
+
+    def temporary_files(self):
+        return sorted(path.name for path in (self._scratch / "tmp").iterdir())
+
+    def close(self):
+        """Every test also proves that it leaves no process behind."""
+        for job in self._jobs:
+            job.process.kill()
+            job.process.wait()
+        try:
+            wait_for(lambda: not self.processes(), timeout=20)
+        finally:
+            for process in self.processes():
+                with suppress(psutil.Error):
+                    process.kill()
