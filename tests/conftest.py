@@ -1,9 +1,15 @@
 import subprocess
+from contextlib import closing
 
 import fake_gpu
 import pytest
 from hypothesis import settings
 from lab import ROOT, START_METHODS, Lab
+
+from gpusched._gpus.discovery import discover
+from gpusched._gpus.probe import Probe
+from gpusched._values.errors import SetupError
+from gpusched._values.settings import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -29,3 +35,13 @@ def lab(tmp_path, tmp_path_factory, driver):
 @pytest.fixture(params=START_METHODS)
 def method(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def real_gpu():
+    """Skips the test unless this machine has a working NVIDIA driver and a usable GPU."""
+    with closing(Probe()) as probe:
+        try:
+            return discover(Settings(gpus=1), probe).chosen[0]
+        except SetupError as error:
+            pytest.skip(f"needs a real GPU: {error}")

@@ -1,0 +1,83 @@
+"""Runs one workload the way another tool would: rivals.py TOOL WORKLOAD TRIALS SLOTS."""
+
+import importlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import optuna
+
+
+def threads(objective, trials, slots):
+    optuna.create_study().optimize(objective, n_trials=trials, n_jobs=slots)
+
+
+def fork_loop(objective, trials, slots):
+    """The floor: a fork per trial, with no sampler, pipe, log or clean-up."""
+    if "torch" in sys.modules:
+        importlib.import_module("torch._dynamo")  # what an optimizer imports on first use
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
+    for number in range(trials):
+        if number >= slots:
+            os.wait()
+        if os.fork() == 0:
+            study.sampler.reseed_rng()
+            objective(study.ask())
+            os._exit(0)
+    for _ in range(min(slots, trials)):
+        os.wait()
+
+
+def distributed(objective, trials, slots):
+    import optuna_distributed
+
+    study = optuna_distributed.from_study(optuna.create_study())  # no client: local processes
+    study.optimize(objective, n_trials=trials, n_jobs=slots)
+
+
+def ray_tune(objective, trials, slots, reuse_actors):
+    # By default Ray asks cloud metadata addresses where it runs, and routes to a public DNS server.
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        os.environ.update(
+            HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
+        )
+        import ray
+        from ray import tune
+        from ray.tune.search.optuna import OptunaSearch
+
+        class Reporting(optuna.trial.FixedTrial):
+            def report(self, value, step):
+                tune.report({"loss": value})
+
+        def trainable(config):
+            tune.report({"loss": objective(Reporting(config))})
+
+        probe = optuna.create_study().ask()
+        objective(probe)
+        ray.init(num_cpus=slots, include_dashboard=False, _node_ip_address="127.0.0.1")
+        config = tune.TuneConfig(
+            search_alg=OptunaSearch(probe.distributions, metric="loss", mode="min"),
+            num_samples=trials,
+            max_concurrent_trials=slots,
+            reuse_actors=reuse_actors,
+        )
+        results = tune.Tuner(
+            trainable, tune_config=config, run_config=tune.RunConfig(storage_path=home, verbose=0)
+        ).fit()
+        ray.shutdown()
+        assert not results.errors
+
+
+TOOLS = {
+    "threads": threads,
+    "fork-loop": fork_loop,
+    "optuna-distributed": distributed,
+    "ray-reuse": lambda *args: ray_tune(*args, reuse_actors=True),
+    "ray-default": lambda *args: ray_tune(*args, reuse_actors=False),
+}
+
+if __name__ == "__main__":
+    tool, workload, trials, slots = sys.argv[1:]
+    TOOLS[tool](importlib.import_module(workload).objective, int(trials), int(slots))

@@ -1,0 +1,51 @@
+"""Whole-process time of each workload, side by side, as medians. Further tools by name."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+# Trials, slots, and the most that gpusched may take as a multiple of Optuna's threads.
+WORKLOADS = {"empty": (100, 2, 2.5), "waiting": (64, 8, 1.10), "small_torch": (40, 2, 1.05)}
+
+
+def seconds(tool, workload):
+    trials, slots, _ = map(str, WORKLOADS[workload])
+    if tool == "gpusched":
+        script = HERE / "workloads" / f"{workload}.py"
+        words = ["-m", "gpusched", "run", script, "--trials", trials, "--cpu-slots", slots]
+    else:
+        words = [HERE / "rivals.py", tool, workload, trials, slots]
+    env = os.environ | {"PYTHONPATH": str(HERE / "workloads")}
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        done = subprocess.run([sys.executable, *words], cwd=folder, env=env, capture_output=True)
+        took = time.perf_counter() - began
+    if done.returncode:
+        sys.exit(f"{tool} failed on {workload}:\n{done.stderr.decode()[-2000:]}")
+    return took
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tools", nargs="*", help="optuna-distributed, ray-reuse, ray-default")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--workload", action="append", choices=WORKLOADS)
+    options = parser.parse_args()
+    tools = ["threads", "gpusched", "fork-loop", *options.tools]
+    for workload in options.workload or WORKLOADS:
+        trials, slots, target = WORKLOADS[workload]
+        rounds = [[seconds(tool, workload) for tool in tools] for _ in range(options.repeats)]
+        medians = dict(zip(tools, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+        ratio = medians["gpusched"] / medians["threads"]
+        figures = ", ".join(f"{tool} {median:.2f} s" for tool, median in medians.items())
+        print(f"{workload}, {trials} x {slots}: {figures}; {ratio:.2f} x threads (target {target})")
+
+
+if __name__ == "__main__":
+    main()
