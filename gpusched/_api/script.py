@@ -1,5 +1,6 @@
 """Runs a study's file as `python` would, and carries out its `optimize` calls on the pool."""
 
+import gc
 import inspect
 import os
 import sys
@@ -89,6 +90,7 @@ class Script:
             for owner in owners:
                 setattr(owner, name, patched)
 
+        gc.freeze()  # the libraries' objects: leaving them out saves a tenth of a second at exit
         modules = [optuna, optuna.study, optuna.study.study]
         replace("create_study", modules, self._create_study)
         replace("load_study", modules, self._load_study)

@@ -72,8 +72,8 @@ class Launcher:
             async with self._changing:
                 if self._wanted:
                     await self._preload()
-                reused = bool(self._idle)
-                keeper = self._idle.pop() if reused else await self._fork()
+                reused = len(self._idle) > 1  # one spare, whose next process is forked already
+                keeper = self._idle.pop(0) if reused else await self._fork()
                 template = self._templates[-1]
             first = None
             try:

@@ -20,7 +20,9 @@ class Pipe:
         self._sending = anyio.Lock(fast_acquire=True)
 
     async def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
-        rest = memoryview(frame(message))
+        await self.write(memoryview(frame(message)), descriptors)
+
+    async def write(self, rest: memoryview, descriptors: Sequence[int] = ()) -> None:
         rights = struct.pack(f"{len(descriptors)}i", *descriptors)
         extra = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if descriptors else []
         async with self._sending:
@@ -31,9 +33,13 @@ class Pipe:
                 except BlockingIOError:
                     await anyio.wait_writable(self._socket)
 
-    def send_now(self, message: Message) -> None:
-        """For a small message on a quiet pipe."""
-        self._socket.send(frame(message), socket.MSG_NOSIGNAL)
+    def send_now(self, message: Message) -> memoryview:
+        """From any thread. Returns what did not fit, for `write`; a small message always fits."""
+        data = memoryview(frame(message))
+        try:
+            return data[self._socket.send(data, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            return data
 
     async def receive(self) -> Message | None:
         """None once the other end has closed."""
@@ -57,6 +63,7 @@ class Pipe:
     def close(self) -> None:
         with suppress(OSError):  # a child that the script forked may hold a copy of this end
             self._socket.shutdown(socket.SHUT_RDWR)
+            anyio.notify_closing(self._socket)
         self._socket.close()
 
 

@@ -16,7 +16,11 @@ class OutputLog:
     def __init__(self, path: bytes, limit: int, secrets: Secrets) -> None:
         self.error: str | None = None
         self._path = path
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        except OSError as error:
+            self._note(error)
+            self._descriptor = os.open(os.devnull, os.O_WRONLY)
         self._position = os.fstat(self._descriptor).st_size  # after earlier attempts' output
         self._end_size = max(1, min(_LONGEST_END, limit // 2))
         self._room = limit - self._end_size
@@ -64,7 +68,10 @@ class OutputLog:
             while written < len(data):
                 written += os.pwrite(self._descriptor, data[written:], self._position + written)
         except OSError as error:
-            self.error = f"{os.fsdecode(self._path)}: {error.strerror}"
+            self._note(error)
+
+    def _note(self, error: OSError) -> None:
+        self.error = f"{error.strerror} ({os.fsdecode(self._path)})"
 
     def _without_secrets(self, data: bytes) -> bytes:
         data = self._held + data

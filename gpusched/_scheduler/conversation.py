@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
@@ -12,6 +13,7 @@ from anyio.abc import TaskGroup
 from gpusched._process.pipe import Listener, Pipe
 from gpusched._scheduler.services import Services
 from gpusched._scheduler.threads import Bell
+from gpusched._values.errors import one_line
 from gpusched._values.events import Logged, Reported
 from gpusched._values.messages import Call, Log, Message, PipeError, Report, Result
 
@@ -36,6 +38,7 @@ class Conversation:
         self._services, self._number, self._attempt = services, number, attempt
         self._tasks, self._on_result, self._on_garbage = tasks, on_result, on_garbage
         self._pipes: set[Pipe] = set()
+        self._unanswered: set[Pipe] = set()
         self._unstored: deque[Report] = deque()
         self._storing = False
         self._stored = Bell()
@@ -49,7 +52,8 @@ class Conversation:
 
     def silence(self) -> float:
         """Time spent waiting for the sampler or the storage is not the trial's silence."""
-        return 0.0 if self._being_served else time.monotonic() - self._last_heard
+        served = self._being_served or self._unanswered
+        return 0.0 if served else time.monotonic() - self._last_heard
 
     async def listen(self, listener: Listener) -> None:
         while True:
@@ -81,6 +85,7 @@ class Conversation:
         except PipeError as error:
             self._on_garbage(str(error))
         finally:
+            await self._until_answered(pipe)
             self._pipes.remove(pipe)
             pipe.close()
 
@@ -107,18 +112,39 @@ class Conversation:
                 self._on_result(message)
             case Call():
                 await self._until_unstored(0)  # the pruner must see the latest report
-                if reply := await services.study_thread.call(self._answer, message):
-                    with suppress(OSError):
-                        await pipe.send(reply)
+                await self._until_answered(pipe)
+                self._unanswered.add(pipe)
+                services.study_thread.post(partial(self._answer, message, pipe))
             case _:
                 raise PipeError(f"the pipe holds a {type(message).__name__}, which no trial sends")
 
-    def _answer(self, call: Call) -> Message | None:
-        if self._over and call.method in ("suggest", "should_prune"):  # nobody is waiting
-            return None
-        with suppress(KeyboardInterrupt):  # a second Ctrl-C, to get out of a slow sampler
-            return self._services.study.answer(self._number, call)
-        return None
+    def _answer(self, call: Call, pipe: Pipe) -> None:
+        """In the study's thread, which replies by itself: a trip through the loop costs more."""
+        services = self._services
+        try:
+            if self._over and call.method in ("suggest", "should_prune"):  # nobody is waiting
+                return
+            reply = services.study.answer(self._number, call)
+            with suppress(OSError):
+                if rest := pipe.send_now(reply):
+                    services.study_thread.mailbox.post(partial(self._finish_reply, pipe, rest))
+        except BaseException as error:  # the sampler exited, or a second Ctrl-C broke into it
+            services.study_thread.mailbox.post(partial(self._on_garbage, one_line(error)))
+        finally:
+            self.heard()
+            self._unanswered.discard(pipe)
+
+    def _finish_reply(self, pipe: Pipe, rest: memoryview) -> None:
+        async def write() -> None:
+            with suppress(OSError, anyio.ClosedResourceError):
+                await pipe.write(rest)
+
+        if pipe in self._pipes:
+            self._tasks.start_soon(write)
+
+    async def _until_answered(self, pipe: Pipe) -> None:
+        if pipe in self._unanswered:
+            await self._services.study_thread.call(lambda: None)
 
     def _within_limits(self, metrics: dict[str, float]) -> dict[str, float]:
         """The names of a trial's metrics are held in memory, so their number is bounded."""

@@ -61,7 +61,7 @@ class Helper:
     """Runs blocking calls in the order given, in the one thread that calls `serve`."""
 
     def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
+        self.mailbox = mailbox
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
@@ -82,10 +82,14 @@ class Helper:
             except BaseException as error:
                 pending.error = error
             finally:
-                self._mailbox.post(pending.done.set)
+                self.mailbox.post(pending.done.set)
 
         self._jobs.put(job)
         return pending
+
+    def post(self, job: Callable[[], None]) -> None:
+        """For a job that cannot raise, and whose end is not worth waking the loop for."""
+        self._jobs.put(job)
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         return await self.submit(function, *args).result()

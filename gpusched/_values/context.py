@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 VARIABLE = "GPUSCHED_TRIAL"
 
@@ -19,7 +19,7 @@ class Assignment:
     entry_script: str | None = None
 
     def to_text(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(vars(self))
 
 
 def assignment() -> Assignment | None:

@@ -13,7 +13,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from gpusched._worker.tree import libc
+from gpusched._worker.tree import flush_c_streams
 
 _WRITERS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 _KEPT_FROM_TEMPLATES = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
@@ -27,7 +27,7 @@ def _flush(files: list[Any]) -> None:
     for file in (sys.stdout, sys.stderr, *files):
         with suppress(Exception):
             file.flush()
-    libc.fflush(None)
+    flush_c_streams(None)
 
 
 def _read_offsets() -> dict[int, int]:
@@ -47,7 +47,8 @@ class Inheritance:
         self._files = _open_files()
         _flush(self._files)  # or every trial would write the buffered text again
         self._offsets = _read_offsets()
-        self._handlers = {n: signal.getsignal(n) for n in (*_KEPT_FROM_TEMPLATES, signal.SIGCHLD)}
+        numbers = (*_KEPT_FROM_TEMPLATES, signal.SIGCHLD)
+        self._handlers = {number: signal.getsignal(number) for number in numbers}
 
     def enter_template(self) -> None:
         with suppress(PermissionError):  # a new interpreter already has its own session

@@ -10,15 +10,13 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
 
 from gpusched._record.output import OutputLog
-from gpusched._values.errors import one_line
 from gpusched._values.messages import Ended, Launch, Printed, Started, Stop
 from gpusched._values.text import Secrets
 from gpusched._worker import tree
 from gpusched._worker.oom import oom_kills
-from gpusched._worker.safety import fork
+from gpusched._worker.standby import Standby
 from gpusched._worker.wire import Wire
 
 DUMP_SIGNAL = signal.SIGRTMIN + 7
@@ -27,10 +25,9 @@ _LEFTOVER_GRACE = 0.5  # for what a trial leaves behind, and for trials whose sc
 _KILL_WAIT = 4.0
 _DUMP_WAIT = 0.2
 _ANNOUNCE_EVERY = 0.05
+_CHECK_EVERY = 0.5
+_READ_SIZE = 2**16  # all that a pipe holds
 _STACKS_LIMIT = 64_000
-
-TrialMain = Callable[[Launch, int, int], NoReturn]
-"""Takes over a forked child, given the descriptors for its output and for its stacks."""
 
 
 class Keeper:
@@ -48,33 +45,21 @@ class Keeper:
         self._timed_out_at: float | None = None
         self._kill_at = math.inf
         self._announce_at = 0.0
+        self._check_at = time.monotonic() + _CHECK_EVERY
 
-    def run(self, trial_main: TrialMain, secrets: Secrets) -> Ended:
+    def run(self, trial: Standby, secrets: Secrets) -> Ended:
+        """Raises OSError if the attempt could not be started."""
         kills_before = oom_kills()
-        opened: list[int] = []
-        try:
-            opened += os.pipe()
-            opened.append(tree.anonymous_file())
-            self._output, output_for_trial, self._stacks = opened
-            self._log = OutputLog(self._launch.output_path, self._launch.log_limit, secrets)
-            self._pid = fork()
-        except OSError as error:
-            for descriptor in opened:
-                os.close(descriptor)
-            return Ended(None, start_error=one_line(error))
-        if self._pid == 0:
-            os.close(self._output)
-            trial_main(self._launch, output_for_trial, self._stacks)
+        self._pid, self._output, self._stacks = trial.pid, trial.output, trial.stacks
+        trial.wire.send(self._launch)
         deadline = time.monotonic() + (self._launch.timeout or math.inf)
         self._tell(Started(self._pid, deadline))
-        # Our copy of the write end stays open: the end of the tree counts, not that of the pipe.
+        self._log = OutputLog(self._launch.output_path, self._launch.log_limit, secrets)
         survivors = self._watch(deadline)
         os.set_blocking(self._output, False)
         with suppress(BlockingIOError):
-            self._log.write(os.read(self._output, 2**20))
+            self._log.write(os.read(self._output, _READ_SIZE))
         stacks = os.pread(self._stacks, _STACKS_LIMIT, 0).decode(errors="replace")
-        for descriptor in opened:
-            os.close(descriptor)
         return Ended(
             self._status,
             timed_out_at=self._timed_out_at,
@@ -115,7 +100,7 @@ class Keeper:
         else:
             ready = self._follow_orders(timeout)
         if self._output in ready:
-            self._log.write(os.read(self._output, 2**20))
+            self._log.write(os.read(self._output, _READ_SIZE))
             if self._launch.announce_output and time.monotonic() >= self._announce_at:
                 self._announce_at = time.monotonic() + _ANNOUNCE_EVERY
                 self._tell(Printed())
@@ -129,8 +114,10 @@ class Keeper:
         try:
             if self._wire.socket.fileno() in ready:
                 self._wire.fill()
-            elif not self._scheduler_lives():
-                raise ConnectionResetError
+            elif time.monotonic() >= self._check_at:
+                self._check_at = time.monotonic() + _CHECK_EVERY
+                if not self._scheduler_lives():
+                    raise ConnectionResetError
         except ConnectionError:
             self._abandoned = True
             self._stop(Stop(min(self._launch.grace, _LEFTOVER_GRACE)))

@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-_COUNT = re.compile(r"^oom_kill (\d+)$", re.MULTILINE)
+_COUNT = re.compile(rb"^oom_kill (\d+)$", re.MULTILINE)
 
 
 def _count_in(path: Path) -> int | None:
-    with suppress(OSError):
-        if match := _COUNT.search(path.read_text()):
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        if match := _COUNT.search(file.readall()):
             return int(match[1])
     return None
 
@@ -34,8 +34,8 @@ def oom_kills() -> int | None:
     return _count_in(counter) if counter else None
 
 
-def volunteer() -> None:
+def volunteer(pid: int) -> None:
     """When memory runs out, the kernel should take a trial, not the scheduler."""
-    with suppress(OSError), open("/proc/self/oom_score_adj", "r+b", buffering=0) as score:
+    with suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "r+b", buffering=0) as score:
         if int(score.read()) < 500:
             score.write(b"500")

@@ -13,14 +13,16 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import NoReturn
 
-from gpusched._values.messages import Fork, Launch, Message, Preload, Preloaded
+from gpusched._values.errors import one_line
+from gpusched._values.messages import Ended, Fork, Launch, Message, Preload, Preloaded
 from gpusched._values.text import Secrets
-from gpusched._worker import oom, safety, tree
+from gpusched._worker import safety, tree
 from gpusched._worker.inheritance import Inheritance
 from gpusched._worker.keeper import DUMP_SIGNAL, Keeper
+from gpusched._worker.standby import Standby
 from gpusched._worker.threads import ThreadLimit
 from gpusched._worker.wire import Wire
 
@@ -38,6 +40,7 @@ class Template:
         self._scheduler = os.getppid()
         self._scheduler_started = tree.start_time(self._scheduler)
         self._threads = ThreadLimit()
+        self._standby: Standby | None = None
         self._secrets = Secrets(os.environ)
 
     def serve(self) -> NoReturn:
@@ -80,6 +83,8 @@ class Template:
 
     def _see_children_off(self) -> None:
         self._wire.socket.close()
+        if self._standby:
+            self._standby.close()
         deadline = time.monotonic() + _PARTING_WAIT
         while self._tidy() and time.monotonic() < deadline:
             self._signals.wait([], 0.1)
@@ -91,9 +96,7 @@ class Template:
             case Preload():
                 self._wire.send(self._preload(order))
             case Launch():
-                self._threads.apply(order.threads)
-                keeper = Keeper(order, self._wire, self._signals, self._scheduler_lives)
-                self._wire.send(keeper.run(self._become_trial, self._secrets))
+                self._keep(order)
 
     def _fork(self, connection: socket.socket) -> None:
         with suppress(OSError):  # the scheduler sees the socket close
@@ -116,17 +119,35 @@ class Template:
         self._inheritance.before_forking()
         return Preloaded(None)
 
-    def _become_trial(self, launch: Launch, output: int, stacks: int) -> NoReturn:
+    def _keep(self, order: Launch) -> None:
+        self._threads.apply(order.threads)
+        keeper = Keeper(order, self._wire, self._signals, self._scheduler_lives)
+        for _ in range(2):  # the process on standby may have been killed
+            try:
+                with closing(self._standby or Standby(self._become_trial)) as trial:
+                    self._standby = None
+                    ended = keeper.run(trial, self._secrets)
+                break
+            except OSError as error:
+                ended = Ended(None, start_error=one_line(error))
+        self._wire.send(ended)
+        with suppress(OSError):
+            self._standby = Standby(self._become_trial)
+
+    def _become_trial(self, orders: Wire, stacks: int) -> NoReturn:
         status = 1
         try:
             os.setsid()
             tree.die_with_parent()
             self._wire.socket.close()
             self._signals.close()
-            os.dup2(output, 1)
-            os.dup2(output, 2)
-            os.close(output)
-            oom.volunteer()
+            try:
+                with orders.socket:
+                    launch = orders.receive()
+            except ConnectionError:
+                os._exit(0)
+            assert isinstance(launch, Launch)
+            self._threads.apply(launch.threads)
             os.environ.update(launch.environment)
             self._inheritance.enter_trial()
             self._attempt(stacks)

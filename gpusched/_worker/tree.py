@@ -2,26 +2,26 @@
 
 import ctypes
 import os
-import selectors
+import select
 import signal
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 libc = ctypes.CDLL(None)
+_prctl, flush_c_streams = libc.prctl, libc.fflush  # looked up once, not in each trial
 
 
 def adopt_orphans() -> None:
-    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def die_with_parent() -> None:
-    libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
 def reap() -> tuple[dict[int, int], bool]:
@@ -60,7 +60,8 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
 def start_time(pid: int) -> str | None:
     """Tells a live process from a later one with its pid. None if it is gone or a zombie."""
     try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+            state, *fields = stat.read(4096).rpartition(b") ")[2].split()
     except (OSError, ValueError):
         return None
     return None if state in (b"Z", b"X") else fields[18].decode()
@@ -75,7 +76,7 @@ def anonymous_file() -> int:
 
 
 class ChildSignals:
-    """Makes the end of a child wake a selector."""
+    """Makes the end of a child end a wait."""
 
     def __init__(self) -> None:
         self._read, self._write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -84,10 +85,10 @@ class ChildSignals:
 
     def wait(self, descriptors: Iterable[int], timeout: float) -> set[int]:
         """Those of the descriptors that can be read."""
-        with selectors.PollSelector() as selector:
-            for descriptor in (self._read, *descriptors):
-                selector.register(descriptor, selectors.EVENT_READ)
-            ready = {key.fd for key, _ in selector.select(max(timeout, 0))}
+        poll = select.poll()  # not `selectors`: after a fork, each page touched is copied
+        for descriptor in (self._read, *descriptors):
+            poll.register(descriptor, select.POLLIN)
+        ready = {descriptor for descriptor, _ in poll.poll(timeout * 1000)}
         if self._read in ready:
             os.read(self._read, 4096)
         return ready
