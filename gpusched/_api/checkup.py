@@ -9,10 +9,14 @@ from contextlib import closing
 from importlib.metadata import version
 from importlib.util import find_spec
 
+from gpusched._gpus.claims import holder_of
 from gpusched._gpus.discovery import within_mask
+from gpusched._gpus.mps import mps_is_running
 from gpusched._gpus.probe import NoDriver, Probe, ProbeError
 from gpusched._logic.mask import MASK, ORDER
-from gpusched._logic.selection import why_unusable
+from gpusched._logic.selection import places_in, why_unusable
+from gpusched._logic.strangers import on_idle
+from gpusched._values.devices import Gpu
 from gpusched._values.units import counted, show_size
 from gpusched._worker.threads import usable_cpus
 
@@ -27,6 +31,16 @@ _FRAMEWORKS = {
     "jax": "import importlib.util as u; built, seen = u.find_spec('jax_plugins'), "
     "sum(d.platform == 'gpu' for d in m.devices())",
 }
+
+
+def _company(gpu: Gpu) -> Iterator[str]:
+    others = on_idle(gpu, os.getpid())
+    if gpu.exclusive:
+        yield "exclusive-process mode: one trial at a time"
+    if holder := holder_of(gpu.uuid):
+        yield f"held by {holder}"
+    if others.text:
+        yield f"{'busy' if others.busy else 'in light use'}: {others.text}"
 
 
 class Checkup:
@@ -55,16 +69,19 @@ class Checkup:
             self.problems += 1
             yield f"Driver: {error}"
             return
-        count = counted(len(inventory.gpus), "GPU")
+        count = counted(sum(gpu.instance is None for gpu in inventory.gpus), "GPU")
         yield f"Driver: {inventory.driver or 'unknown version'}, {count}"
         visible, notices = within_mask(inventory, probe)
         yield from (f"Warning: {notice.text}" for notice in notices)
-        for gpu in inventory.gpus:
+        for gpu in places_in(inventory.gpus):
             reason = why_unusable(gpu, visible, os.environ.get(MASK))
             self._usable += reason is None
             memory = f"memory {show_size(gpu.total_memory)}, free {show_size(gpu.free_memory)}"
             facts = ", ".join(filter(None, [gpu.name, memory, gpu.uuid]))
             yield f"  {gpu.label}: {f'not usable: {reason}' if reason else 'usable'} ({facts})"
+            yield from (f"    {line}" for line in ([] if reason else _company(gpu)))
+        if mps_is_running():
+            yield "MPS: a daemon is running, and trials will be its clients"
         self.problems += not self._usable
 
     def _framework(self, name: str) -> str:

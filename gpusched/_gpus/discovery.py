@@ -1,16 +1,22 @@
 """From the settings and this machine to the devices of a run."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from gpusched._gpus.claims import Claims, holder_of
+from gpusched._gpus.mps import mps_is_running
 from gpusched._gpus.probe import NoDriver, Probe
 from gpusched._logic import mask
-from gpusched._logic.placement import CpuSlots, Lease, Policy, WholeGpus
-from gpusched._logic.selection import select_gpus
+from gpusched._logic.placement import CpuSlots, Lease, Policy
+from gpusched._logic.policies import policy_for
+from gpusched._logic.selection import large_enough, places_in, select_gpus
+from gpusched._logic.strangers import on_idle
 from gpusched._values.devices import Gpu, Inventory
+from gpusched._values.errors import SetupError
 from gpusched._values.events import Notice
 from gpusched._values.settings import Settings
-from gpusched._values.units import counted
+from gpusched._values.units import counted, show_size
 from gpusched._worker.threads import usable_cpus
 
 
@@ -21,9 +27,12 @@ class Devices:
     machine: tuple[Gpu, ...] = ()
     by_index: bool = False
     notices: list[Notice] = field(default_factory=list)
+    spares: list[Gpu] = field(default_factory=list)  # as good as the chosen, to a count of GPUs
+    claims: Claims = field(default_factory=Claims)
 
     def close(self) -> None:
         """The run is over."""
+        self.claims.close()
 
     def variables(self, lease: Lease) -> dict[str, str]:
         """What a trial's environment needs to hold for it to keep to its lease."""
@@ -34,39 +43,79 @@ def within_mask(inventory: Inventory, probe: Probe) -> tuple[list[Gpu], list[Not
     """The GPUs that the inherited CUDA_VISIBLE_DEVICES leaves."""
     gpus, inherited = inventory.gpus, os.environ.get(mask.MASK)
     if inherited is None:
-        return list(gpus), []
+        return places_in(gpus), []
     notices = []
     if mask.order_is_unknown(gpus, os.environ):
         if (uuids := probe.visible_to_cuda()) is not None:
-            return [gpu for uuid in uuids for gpu in gpus if gpu.uuid == uuid], []
+            shown = [gpu for uuid in uuids for gpu in gpus if gpu.uuid == uuid]
+            return mask.with_instances(shown, gpus), []
         text = (
             f"The GPUs differ and CUDA could not be asked for its order, so {mask.MASK}="
             f"{inherited} is read in PCI bus order. Set {mask.ORDER}=PCI_BUS_ID, or use UUIDs."
         )
         notices.append(Notice(text, warning=True))
-    return mask.visible(mask.in_bus_order(gpus), inherited), notices
+    return mask.visible(gpus, inherited), notices
 
 
 def discover(settings: Settings, probe: Probe) -> Devices:
+    """Only looks. GPUs are claimed when trials are placed on them."""
     if settings.cpu_slots:
+        if settings.per_gpu not in (None, 1) or settings.gpu_memory:
+            option = "--gpu-memory (gpu_memory=)" if settings.gpu_memory else "--per-gpu (per_gpu=)"
+            raise SetupError(f"{option} shares GPUs, and --cpu-slots uses none. Give one of them.")
         return Devices(CpuSlots(settings.cpu_slots))
     try:
         inventory = probe.inventory()
     except NoDriver:
-        if settings.gpus is not None:
+        if settings.gpus is not None or settings.gpu_memory:
             raise
         slots = usable_cpus()
         text = f"This machine has no NVIDIA driver, so trials run on {counted(slots, 'CPU slot')}."
         return Devices(CpuSlots(slots), notices=[Notice(text)])
     visible, notices = within_mask(inventory, probe)
-    chosen = select_gpus(settings.gpus or "all", inventory.gpus, visible, os.environ.get(mask.MASK))
-    if not isinstance(settings.gpus, tuple):
-        notices += [
-            Notice(f"{gpu.label} is left out: {gpu.problem}.", warning=True)
-            for gpu in visible
-            if gpu.problem
-        ]
-    by_index = settings.gpu_ids == "index" or (
-        settings.gpu_ids == "auto" and mask.indices_are_safe(inventory.gpus, os.environ)
+    allowed = select_gpus(
+        settings.gpus or "all", inventory.gpus, visible, os.environ.get(mask.MASK)
     )
-    return Devices(WholeGpus(len(chosen)), chosen, inventory.gpus, by_index, notices)
+    if not isinstance(settings.gpus, tuple):
+        notices += [_left_out(gpu, gpu.problem) for gpu in visible if gpu.problem]
+    count = settings.gpus if isinstance(settings.gpus, int) else None
+    fitting = large_enough(allowed, settings.gpu_memory or 0, count or 1)
+    notices += [
+        _left_out(gpu, f"its {show_size(gpu.capacity)} is less than --gpu-memory")
+        for gpu in allowed
+        if gpu not in fitting and not count
+    ]
+    freest = sorted(fitting, key=_how_taken)[:count] if count else fitting
+    chosen = [gpu for gpu in fitting if gpu in freest]
+    by_index = settings.gpu_ids == "index" or (
+        settings.gpu_ids == "auto"
+        and mask.indices_are_safe(inventory.gpus, os.environ)
+        and not mps_is_running()
+    )
+    notices += _packing_notices(settings, chosen)
+    spares = [gpu for gpu in fitting if gpu not in freest]
+    return Devices(policy_for(settings, chosen), chosen, inventory.gpus, by_index, notices, spares)
+
+
+def _left_out(gpu: Gpu, reason: str) -> Notice:
+    return Notice(f"{gpu.label} is left out: {reason}.", warning=True)
+
+
+def _how_taken(gpu: Gpu) -> tuple[bool, int]:
+    """Sorts the freest first. A few MiB more or less do not reorder GPUs."""
+    others = on_idle(gpu, os.getpid())
+    taken = others.busy or (gpu.exclusive and others.computing) or bool(holder_of(gpu.uuid))
+    return taken, -round((gpu.free_memory or 0) / 2**28)
+
+
+def _packing_notices(settings: Settings, gpus: list[Gpu]) -> Iterator[Notice]:
+    if settings.per_gpu == "auto":
+        yield Notice("--per-gpu auto starts with one trial a GPU, and adds more while that pays.")
+    if settings.per_gpu == 1 or not (settings.per_gpu or settings.gpu_memory):
+        return
+    for gpu in gpus:
+        if gpu.exclusive:
+            yield Notice(f"{gpu.label} runs one trial at a time: it is in exclusive-process mode.")
+        elif settings.gpu_memory and gpu.capacity is None:
+            text = f"{gpu.label} does not tell its memory, so only --per-gpu can pack it."
+            yield Notice(text, warning=True)

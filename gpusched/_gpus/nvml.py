@@ -8,7 +8,7 @@ import ctypes
 import os
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -16,6 +16,8 @@ import pynvml
 from msgspec.structs import replace
 
 from gpusched._gpus.answers import Answer
+from gpusched._gpus.host import user_name
+from gpusched._gpus.mps import mps_is_running
 from gpusched._values.devices import Gpu, GpuProcess, Inventory
 
 _FATAL = {
@@ -43,8 +45,50 @@ def _processes(handle: object) -> tuple[GpuProcess, ...] | None:
             rows = _optional(getattr(pynvml, f"{name}_v2"), handle)
         if rows is None and kind == "compute":
             return None
-        found += [GpuProcess(row.pid, kind, row.usedGpuMemory) for row in rows or ()]
+        found += [GpuProcess(r.pid, kind, r.usedGpuMemory, _owner(r.pid)) for r in rows or ()]
     return tuple(found)
+
+
+def _owner(pid: int) -> str | None:
+    try:
+        return user_name(os.stat(f"/proc/{pid}").st_uid)
+    except OSError:
+        return None
+
+
+def _with_readings(gpu: Gpu, handle: object) -> Gpu:
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    detail = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    return replace(
+        gpu,
+        total_memory=memory.total if memory and memory.total else None,
+        free_memory=memory.free if memory and memory.total else None,
+        reserved_memory=detail.reserved if detail else None,
+        utilization=rates.gpu if rates else None,
+        energy=_optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle),
+        processes=_processes(handle),
+    )
+
+
+def _instances(parent: Gpu, handle: object) -> Iterator[Gpu]:
+    """Looked up each time, since their handles go stale when the GPU is split anew."""
+    for number in range(_optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
+        part = _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, number)
+        if part is None or not (own_uuid := _optional(pynvml.nvmlDeviceGetUUID, part)):
+            continue
+        gi = _optional(pynvml.nvmlDeviceGetGpuInstanceId, part)
+        ci = _optional(pynvml.nvmlDeviceGetComputeInstanceId, part)
+        known = Gpu(
+            parent.index,
+            own_uuid,
+            _optional(pynvml.nvmlDeviceGetName, part) or parent.name,
+            parent.pci_bus_id,
+            problem=parent.problem,
+            instance=number,
+            old_name=f"MIG-{parent.uuid}/{gi}/{ci}",
+        )
+        yield _with_readings(known, part)
 
 
 class Driver:
@@ -59,7 +103,13 @@ class Driver:
 
     def inventory(self) -> Inventory:
         self._collect_xids()
-        return Inventory(self._version, tuple(map(self._sample, range(len(self._known)))))
+        gpus = []
+        for gpu in map(self._sample, range(len(self._known))):
+            parts = list(_instances(gpu, self._handles[gpu.index])) if gpu.mig_enabled else []
+            if gpu.mig_enabled and not (parts or gpu.problem):
+                gpu = replace(gpu, problem="MIG is on, and it has no instance that we may use")
+            gpus += [gpu, *parts]
+        return Inventory(self._version, tuple(gpus))
 
     def _open(self, index: int) -> None:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -89,15 +139,11 @@ class Driver:
                 forbidden=error.value == pynvml.NVML_ERROR_NO_PERMISSION,
             )
         gpu, handle = self._known[index], self._handles[index]
-        memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-        rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
         prohibited = mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
         return replace(
-            gpu,
-            total_memory=memory.total if memory else None,
-            free_memory=memory.free if memory else None,
-            utilization=rates.gpu if rates else None,
-            processes=_processes(handle),
+            _with_readings(gpu, handle),
+            # Under MPS the one process is its server, which takes any number of clients.
+            exclusive=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS and not mps_is_running(),
             problem="its compute mode is Prohibited" if prohibited else self._faults.get(gpu.uuid),
         )
 

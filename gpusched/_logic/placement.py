@@ -1,6 +1,6 @@
-"""Where the next attempt runs."""
+"""What a placement policy is asked, and what it answers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,6 +13,8 @@ class Request:
     """What an attempt needs. A trial that the study has yet to create has no number."""
 
     number: int | None = None
+    memory: int = 0  # beyond what the policy gives any trial
+    crowd: int | None = None  # the most trials on its GPU; 1 is alone, and on the largest
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Lease:
 
     slot: int  # no two leases held at once have the same
     gpus: tuple[str, ...] = ()
+    memory: int = 0  # reserved for it, whether or not it has allocated yet
+    crowd: int | None = None  # as requested
+    may_share: bool = False
+    on_largest: bool = True  # the pool had no GPU with more memory
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,50 @@ class Wait:
     """No place now. Reasons, by GPU label, are given unless our own trials fill the pool."""
 
     reasons: dict[str, str] = field(default_factory=dict)
+    gpus: tuple[str, ...] = ()  # to be kept from younger requests, so that this one gets its turn
+
+
+@dataclass(slots=True)
+class Room:
+    """A GPU of the pool, as placement sees it."""
+
+    gpu: Gpu
+    leases: Sequence[Lease] = ()
+    peaks: Mapping[int, int] = field(default_factory=dict)  # memory so far, by slot
+    others: int = 0  # memory held by what is not a trial of this run
+    holders: str = ""  # who that is
+    blocked: str | None = None  # why nothing may start on it
+    kept: bool = False  # for an older request
+
+    @property
+    def space(self) -> float:
+        """The memory that this run's trials can have between them."""
+        capacity = self.gpu.capacity
+        return float("inf") if capacity is None else max(0, capacity - self.others)
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The live processes of an attempt."""
+
+    pids: frozenset[int]
+    rss: int = 0
+    cores: float | None = None  # CPU seconds per second, of late
+
+
+@dataclass(frozen=True)
+class Host:
+    cpus: int
+    free_memory: int
+    trees: Mapping[int, Tree] = field(default_factory=dict)  # by slot, once it has a process
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One look at the machine. Too frequent for the event log."""
+
+    host: Host
+    peaks: Mapping[int, int]  # GPU memory so far, by slot; inferred where NVML does not tell
 
 
 class Policy(Protocol):
@@ -35,11 +85,17 @@ class Policy(Protocol):
     def slots(self) -> int:
         """The most attempts that can run at once."""
 
-    def observe(self, event: Event) -> None:
+    @property
+    def aim(self) -> int:
+        """How many attempts it means to run at once, for now."""
+
+    def observe(self, event: Event | Measured) -> None:
         """Learn from the run. Time reaches a policy only through events."""
 
-    def place(self, request: Request, gpus: Sequence[Gpu], held: Collection[Lease]) -> Lease | Wait:
-        """Choose among the GPUs that are usable now. Changes nothing."""
+    def place(
+        self, request: Request, rooms: Sequence[Room], held: Collection[Lease]
+    ) -> Lease | Wait:
+        """Choose among the pool's GPUs. Changes nothing."""
 
 
 def free_slot(held: Collection[Lease]) -> int:
@@ -51,23 +107,14 @@ def free_slot(held: Collection[Lease]) -> int:
 class CpuSlots:
     slots: int
 
-    def observe(self, event: Event) -> None:
+    @property
+    def aim(self) -> int:
+        return self.slots
+
+    def observe(self, event: Event | Measured) -> None:
         pass
 
-    def place(self, request: Request, gpus: Sequence[Gpu], held: Collection[Lease]) -> Lease | Wait:
+    def place(
+        self, request: Request, rooms: Sequence[Room], held: Collection[Lease]
+    ) -> Lease | Wait:
         return Lease(free_slot(held)) if len(held) < self.slots else Wait()
-
-
-@dataclass(frozen=True)
-class WholeGpus:
-    slots: int
-
-    def observe(self, event: Event) -> None:
-        pass
-
-    def place(self, request: Request, gpus: Sequence[Gpu], held: Collection[Lease]) -> Lease | Wait:
-        taken = {uuid for lease in held for uuid in lease.gpus}
-        for gpu in gpus:
-            if gpu.uuid not in taken:
-                return Lease(free_slot(held), (gpu.uuid,))
-        return Wait()

@@ -1,5 +1,6 @@
 """Whether a trial gets another attempt, and what Optuna is told when it does not."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,14 @@ from gpusched._logic.placement import Lease, Request
 from gpusched._values.devices import Usage
 from gpusched._values.outcome import Outcome
 from gpusched._values.settings import Settings
+
+_MOST_FREE_ATTEMPTS = 4  # other people's jobs could crowd a trial out for ever
+# What CUDA's libraries say when there is no memory left to start in, among other times.
+_MAYBE_MEMORY = re.compile(
+    r"(CUBLAS|CUDNN|CUSOLVER)_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR|NOT_SUPPORTED)"
+    r"|busy or unavailable|(?i:could not create cudnn handle|failed to get convolution algorithm)"
+    r"|DNN library initialization failed|unable to find an? (engine|valid cuDNN algorithm)"
+)
 
 
 @dataclass(frozen=True)
@@ -23,8 +32,30 @@ def next_request(number: int, past: Sequence[PastAttempt], settings: Settings) -
     last = past[-1].outcome
     if last.state != "FAIL" or last.cause in ("interrupted", "killed"):
         return None
-    own_failures = sum(attempt.outcome.cause != "gpu-lost" for attempt in past)
-    return Request(number) if own_failures <= settings.retries else None
+    request, free_attempts, own_failures = Request(number), 0, 0
+    for attempt in past:
+        hopeless = request.crowd == 1 and settings.use_busy_gpus
+        if lacked_room(attempt) and free_attempts < _MOST_FREE_ATTEMPTS and not hopeless:
+            request = Request(number, crowd=1) if free_attempts else _roomier(number, attempt)
+            free_attempts += 1
+        elif attempt.outcome.cause != "gpu-lost":
+            own_failures += 1
+    return request if own_failures <= settings.retries else None
+
+
+def lacked_room(attempt: PastAttempt) -> bool:
+    """Whether the attempt failed for memory that it could have had in another place."""
+    outcome, shared = attempt.outcome, bool(attempt.usage and attempt.usage.shared)
+    if outcome.cause == "gpu-oom":
+        return shared or not attempt.lease.on_largest
+    return shared and outcome.state == "FAIL" and bool(_MAYBE_MEMORY.search(outcome.message))
+
+
+def _roomier(number: int, attempt: PastAttempt) -> Request:
+    """Twice the memory and half the company."""
+    usage = attempt.usage or Usage()
+    memory = 2 * max(attempt.lease.memory, usage.peak_gpu_memory or 0)
+    return Request(number, memory, crowd=(usage.neighbours + 2) // 2)
 
 
 def as_recorded(outcome: Outcome, settings: Settings) -> Outcome:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from gpusched._logic.mask import with_instances
 from gpusched._values.devices import Gpu
 from gpusched._values.errors import SetupError
-from gpusched._values.units import GpuChoice, counted
+from gpusched._values.units import GpuChoice, counted, show_size
 
 
 def why_unusable(gpu: Gpu, visible: Sequence[Gpu], mask: str | None) -> str | None:
@@ -13,27 +14,56 @@ def why_unusable(gpu: Gpu, visible: Sequence[Gpu], mask: str | None) -> str | No
     return f"hidden by CUDA_VISIBLE_DEVICES={mask!r}"
 
 
+def places_in(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Whole GPUs and MIG instances, without the GPUs that those are parts of."""
+    return with_instances([gpu for gpu in gpus if gpu.instance is None], gpus)
+
+
 def select_gpus(
     choice: GpuChoice, gpus: Sequence[Gpu], visible: Sequence[Gpu], mask: str | None
 ) -> list[Gpu]:
+    """All that the choice allows. Of a count, that is every usable GPU."""
     if isinstance(choice, tuple):
-        named = [find_gpu(entry, gpus) for entry in choice]
+        named = [gpu for entry in choice for gpu in _named(entry, gpus, visible)]
         for gpu in named:
             if reason := why_unusable(gpu, visible, mask):
                 raise SetupError(f"{gpu.label} cannot be used: {reason}.")
             if named.count(gpu) > 1:
                 raise SetupError(f"{gpu.label} is listed twice.")
         return named
-    usable = [gpu for gpu in visible if not gpu.problem]
+    usable, places = [gpu for gpu in visible if not gpu.problem], places_in(gpus)
     wanted = len(usable) if choice == "all" else choice
     if not usable or wanted > len(usable):
         left_out = "".join(
             f"\n  {gpu.label}: {why_unusable(gpu, visible, mask)}"
-            for gpu in gpus
+            for gpu in places
             if gpu not in usable
         )
-        raise SetupError(_shortage(wanted, len(usable), len(gpus)) + left_out)
-    return usable[:wanted]
+        raise SetupError(_shortage(wanted, len(usable), len(places)) + left_out)
+    return usable
+
+
+def _named(entry: int | str, gpus: Sequence[Gpu], visible: Sequence[Gpu]) -> list[Gpu]:
+    parts = with_instances([find_gpu(entry, gpus)], gpus)
+    return [gpu for gpu in parts if gpu in visible] or parts
+
+
+def large_enough(gpus: Sequence[Gpu], memory: int, wanted: int) -> list[Gpu]:
+    """Those that could hold a trial if nothing else were on them; at least `wanted`."""
+    fitting = [gpu for gpu in gpus if gpu.capacity is None or gpu.capacity >= memory]
+    if len(fitting) >= wanted:
+        return fitting
+    have = f"only {len(fitting)} of the {wanted} GPUs asked for can" if fitting else "no GPU can"
+    sizes = "".join(f"\n  {gpu.label}: {_exactly(gpu.capacity)}" for gpu in gpus)
+    raise SetupError(
+        f"--gpu-memory asks for {_exactly(memory)}, which {have} ever give. They have:{sizes}"
+    )
+
+
+def _exactly(size: int | None) -> str:
+    """In MiB too: a GPU sold as 16 GB has a little less."""
+    rounded = show_size(size)
+    return f"{rounded} ({size // 2**20} MiB)" if size and size >= 2**30 else rounded
 
 
 def _shortage(wanted: int, usable: int, present: int) -> str:
@@ -47,7 +77,7 @@ def _shortage(wanted: int, usable: int, present: int) -> str:
 
 def find_gpu(entry: int | str, gpus: Sequence[Gpu]) -> Gpu:
     if isinstance(entry, int):
-        matches = [gpu for gpu in gpus if gpu.index == entry]
+        matches = [gpu for gpu in gpus if gpu.index == entry and gpu.instance is None]
     else:
         matches = [gpu for gpu in gpus if gpu.uuid.lower().startswith(entry.lower())]
     if len(matches) == 1:
@@ -55,3 +85,8 @@ def find_gpu(entry: int | str, gpus: Sequence[Gpu]) -> Gpu:
     known = "".join(f"\n  {gpu.label}: {gpu.uuid or gpu.problem}" for gpu in gpus) or " none."
     fault = f"{entry} fits more than one GPU" if matches else f"There is no GPU {entry}"
     raise SetupError(f"{fault}. This machine has:{known}")
+
+
+def find_gpus(entry: int | str, pool: Sequence[Gpu]) -> list[Gpu]:
+    """Among a pool's GPUs, where a number also stands for the MIG instances of that GPU."""
+    return [gpu for gpu in pool if gpu.index == entry] or [find_gpu(entry, pool)]

@@ -13,11 +13,28 @@ from gpusched._worker.reentry import SITE_FOLDER
 from gpusched._worker.seeds import trial_seeds
 from gpusched._worker.threads import usable_cpus
 
+# What stops TensorFlow and JAX from taking a whole GPU, and the user's settings that overrule it.
+_ON_DEMAND = {
+    "TF_FORCE_GPU_ALLOW_GROWTH": ("true", ()),
+    "XLA_PYTHON_CLIENT_PREALLOCATE": (
+        "false",
+        ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"),
+    ),
+}
+
+
+def _without_preallocation() -> dict[str, str]:
+    return {
+        name: value
+        for name, (value, rivals) in _ON_DEMAND.items()
+        if os.environ.keys().isdisjoint((name, *rivals))
+    }
+
 
 class Environments:
     def __init__(self, devices: Devices, recorder: Recorder, entry_script: str | None) -> None:
         self._devices, self._recorder, self._entry_script = devices, recorder, entry_script
-        self.threads = max(1, usable_cpus() // devices.policy.slots)
+        self._cpus = usable_cpus()
         self._ports: set[int] = set()
         self._common = {
             "PYTHONUNBUFFERED": "1",
@@ -26,6 +43,10 @@ class Environments:
         if entry_script:
             path = [SITE_FOLDER, *filter(None, [os.environ.get("PYTHONPATH")])]
             self._common["PYTHONPATH"] = os.pathsep.join(path)
+
+    @property
+    def threads(self) -> int:
+        return max(1, self._cpus // max(1, self._devices.policy.aim))
 
     @contextmanager
     def for_attempt(
@@ -48,7 +69,8 @@ class Environments:
         self._ports.add(port)
         try:
             own = {context.VARIABLE: assignment.to_text(), "MASTER_PORT": str(port)}
-            yield self._common | self._devices.variables(lease) | own
+            sharing = _without_preallocation() if lease.may_share else {}
+            yield self._common | sharing | self._devices.variables(lease) | own
         finally:
             self._ports.remove(port)
 

@@ -1,27 +1,37 @@
-"""The run's devices: who holds which, and which have failed."""
+"""The run's devices: who holds which, which others have, and which have failed."""
 
 import dataclasses
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import anyio
 
+from gpusched._gpus.claims import holder_of
 from gpusched._gpus.discovery import Devices, discover
+from gpusched._gpus.host import HostProbe, parent_of
 from gpusched._gpus.probe import Probe, ProbeError
+from gpusched._logic.allocator import Allocator
 from gpusched._logic.health import Health
-from gpusched._logic.placement import Lease, Request, Wait
-from gpusched._logic.selection import find_gpu
+from gpusched._logic.idleness import Idleness
+from gpusched._logic.placement import Host, Lease, Request, Wait
+from gpusched._logic.retry import PastAttempt, lacked_room
+from gpusched._logic.selection import find_gpus
+from gpusched._logic.waits import Waits
 from gpusched._record.recorder import Recorder
 from gpusched._scheduler.threads import Bell, Helper
-from gpusched._values.devices import Gpu, Usage
-from gpusched._values.errors import RunFailed
-from gpusched._values.events import Event, GpuAdded, GpusSampled, GpuWithdrawn, Waiting
+from gpusched._values import events as ev
+from gpusched._values.devices import Gpu, Inventory, Usage
+from gpusched._values.errors import RunFailed, SetupError
 from gpusched._values.outcome import Outcome
 from gpusched._values.settings import Settings
+from gpusched._values.units import show_duration
 
 _POLL_SECONDS = 0.5
 _LOG_SECONDS = 5.0
 _CHECK_LIMIT = 2.0
+_GIVEN_BACK = "given back by the run's owner"
+_IN_DOUBT = "its trials keep failing with CUDA errors; waiting to see how others fare"
 
 
 class Pool:
@@ -32,118 +42,249 @@ class Pool:
         self.changed = Bell()
         self.on_fault: Callable[[str, str], None] = lambda uuid, reason: None
         self.on_give_up: Callable[[RunFailed], None] = lambda error: None
-        self._settings = settings
-        self._retired: set[str] = set()
+        self._settings, self._claims = settings, devices.claims
         self._probe, self._nvml, self._recorder = probe, nvml, recorder
-        self._gpus = {gpu.uuid: gpu for gpu in devices.chosen}
+        self._books = Allocator(devices.policy, use_busy=settings.use_busy_gpus, caller=os.getpid())
+        for gpu in (*devices.chosen, *devices.spares):
+            self._books.watch(gpu)
+        self._members = [gpu.uuid for gpu in devices.chosen]
+        self._spares = [gpu.uuid for gpu in devices.spares]
+        self._retired: set[str] = set()
         self._faults: dict[str, str] = {}
-        self._health = Health()
-        self._held: list[Lease] = []
-        self._reasons: dict[str, str] = {}
+        self._rivals: dict[str, str] = {}  # the other runs that hold GPUs, until the next look
+        self._keepers: dict[int, int] = {}
+        self._host, self._looking = HostProbe(), anyio.Lock()
+        self._health, self._waits, self._idleness = Health(), Waits(), Idleness()
+        self._said: dict[str, str] = {}
         self._log_at = 0.0
 
-    def emit(self, event: Event) -> None:
+    def emit(self, event: ev.Event) -> None:
         """Record an event, and let the policy learn from it."""
         self._recorder.write(event)
         self.devices.policy.observe(event)
 
-    def take(self, request: Request) -> Lease | None:
-        usable = [
-            gpu for uuid, gpu in self._gpus.items() if uuid not in {*self._faults, *self._retired}
-        ]
-        resting = self._health.suspects(usable)
-        offered = [gpu for gpu in usable if gpu not in resting]
-        decision = self.devices.policy.place(request, offered, self._held)
-        if isinstance(decision, Wait):
-            doubt = "its trials keep failing with CUDA errors; waiting to see how others fare"
-            self._explain(decision.reasons | {gpu.label: doubt for gpu in resting})
-            return None
-        self._explain({})
-        self._held.append(decision)
-        return decision
+    # ---- leases ----
+
+    def take(self, request: Request, ahead: Sequence[Request] = ()) -> Lease | None:
+        """`ahead` are the older requests that still wait."""
+        while True:
+            self._swap_in_spares()
+            decision = self._books.decide(request, ahead, self._offer())
+            if isinstance(decision, Wait):
+                self._wait(decision)
+                return None
+            if all(map(self._claim, decision.gpus)):
+                self._books.grant(decision, time.monotonic())
+                self._waits.granted(self._gpu(uuid).label for uuid in decision.gpus)
+                self._explain()
+                return decision
 
     def started(self, lease: Lease, number: int, pid: int) -> None:
         """The attempt on this lease has its process."""
+        self._keepers[lease.slot] = parent_of(pid) or pid
 
-    def usage_of(self, lease: Lease) -> Usage | None:
-        """Asked once, when the attempt on this lease has ended."""
-        return None
+    def usage_of(self, lease: Lease) -> Usage:
+        """Asked when the attempt on this lease has ended."""
+        return self._books.usage_of(lease, time.monotonic())
+
+    def give_back(self, lease: Lease) -> None:
+        self._books.give_back(lease)
+        self._keepers.pop(lease.slot, None)
+        self._release_idle([uuid for uuid in lease.gpus if uuid in self._retired])
+        self.changed.ring()
 
     def finish(self) -> None:
         """The last trial has ended."""
+        self._claims.close()
+        more_than_fit = len(self._recorder.summary.trials) > len(self._members)
+        if more_than_fit and (advice := self._idleness.advice(self._settings)):
+            self._recorder.write(ev.Notice(advice))
+
+    def _gpu(self, uuid: str) -> Gpu:
+        return self._books.gpus[uuid].gpu
+
+    def _in_service(self) -> list[str]:
+        return [u for u in self._members if u not in self._faults and u not in self._retired]
+
+    def _offer(self) -> dict[str, str | None]:
+        serving = self._in_service()
+        offer = {uuid: self._rival_on(uuid) for uuid in serving}
+        # A GPU in doubt rests only while there is another on which trials can be compared.
+        free = [self._gpu(u) for u in serving if not (offer[u] or self._books.room(u).blocked)]
+        return offer | {gpu.uuid: _IN_DOUBT for gpu in self._health.suspects(free)}
+
+    def _wait(self, wait: Wait) -> None:
+        reasons = wait.reasons
+        if not self._in_service():
+            reasons = {self._gpu(uuid).label: _GIVEN_BACK for uuid in sorted(self._retired)}
+        waited = self._waits.refused(reasons, time.monotonic(), idle=not self._books.held)
+        self._explain()
+        if (limit := self._settings.wait_timeout) and waited >= limit:
+            why = "; ".join(f"{label}: {reason}" for label, reason in self._said.items())
+            message = f"No GPU came free in {show_duration(limit)} (--wait-timeout). {why}."
+            self.on_give_up(RunFailed(message))
+
+    def _explain(self) -> None:
+        if self._waits.reasons != self._said:
+            self._said = dict(self._waits.reasons)
+            self._recorder.write(ev.Waiting(self._said))
+
+    # ---- other runs ----
+
+    def _claim(self, uuid: str) -> bool:
+        try:
+            holder = self._claims.take(uuid)
+        except OSError as error:
+            self._recorder.warn(f"GPUs cannot be claimed ({error}): another run may take them too.")
+            return True
+        if holder is None or not self._heeds_claims(uuid):
+            return True
+        self._rivals[uuid] = holder
+        return False
+
+    def _heeds_claims(self, uuid: str) -> bool:
+        """Memory that another run has reserved cannot be seen, so it cannot be counted."""
+        settings = self._settings
+        return not settings.use_busy_gpus or self._gpu(uuid).exclusive or bool(settings.gpu_memory)
+
+    def _rival_on(self, uuid: str) -> str | None:
+        if uuid not in self._rivals:
+            return None
+        holders = self._books.gpus[uuid].strangers.text
+        return f"{self._rivals[uuid]} has it" + (f": {holders}" if holders else "")
+
+    def _release_idle(self, uuids: Sequence[str]) -> None:
+        for uuid in uuids:
+            if not self._books.gpus[uuid].stays:
+                self._claims.release(uuid)
+
+    def _is_taken(self, uuid: str) -> bool:
+        room = self._books.room(uuid)
+        short = room.space < (self._settings.gpu_memory or 0)
+        return uuid in self._rivals or bool(room.blocked) or short
+
+    def _swap_in_spares(self) -> None:
+        """A count of GPUs is any so many, so one that others hold gives way to one that is free."""
+        for uuid in self._in_service() if self._spares else ():
+            if self._books.gpus[uuid].stays or not self._is_taken(uuid):
+                continue
+            if free := [spare for spare in self._spares if not self._is_taken(spare)]:
+                spare = max(free, key=lambda spare: self._books.room(spare).space)
+                self._members[self._members.index(uuid)] = spare
+                self._spares[self._spares.index(spare)] = uuid
+                self._waits.granted([self._gpu(uuid).label])
+                self.emit(ev.GpuAdded(self._gpu(spare)))
+                reason = f"others are using it, and {self._gpu(spare).label} takes its place"
+                self.emit(ev.GpuWithdrawn(uuid, reason))
+
+    # ---- GPUs that come and go ----
 
     def retire(self, entry: int | str) -> Gpu:
         """Start nothing more on this GPU. Raises SetupError if it is not in the pool."""
-        gpu = find_gpu(entry, list(self._gpus.values()))
-        self._retired.add(gpu.uuid)
-        self.emit(GpuWithdrawn(gpu.uuid, "given back by the run's owner"))
-        return gpu
+        gpus = find_gpus(entry, [self._gpu(uuid) for uuid in self._members])
+        for gpu in gpus:
+            self._retired.add(gpu.uuid)
+            self._release_idle([gpu.uuid])
+            self._waits.granted([gpu.label])
+            self.emit(ev.GpuWithdrawn(gpu.uuid, _GIVEN_BACK))
+        self.changed.ring()
+        return gpus[0]
 
     async def add(self, entry: int | str) -> Gpu:
         """Take a further GPU into the pool. Raises SetupError if it cannot be used."""
+        if not self._members:
+            raise SetupError("This run is on CPU slots, so it cannot take a GPU.")
         wanted = dataclasses.replace(self._settings, gpus=(entry,))
-        (gpu,) = (await self._nvml.call(discover, wanted, self._probe)).chosen
-        self._gpus[gpu.uuid] = gpu
-        self._retired.discard(gpu.uuid)
-        self.emit(GpuAdded(gpu))
+        gpus: list[Gpu] = (await self._nvml.call(discover, wanted, self._probe)).chosen
+        for gpu in gpus:
+            if gpu.uuid in self._faults:
+                raise SetupError(f"{gpu.label} was withdrawn: {self._faults[gpu.uuid]}.")
+        for gpu in gpus:
+            self._books.watch(gpu)
+            self._members = list(dict.fromkeys([*self._members, gpu.uuid]))
+            self._spares = [uuid for uuid in self._spares if uuid != gpu.uuid]
+            self._retired.discard(gpu.uuid)
+            self.emit(ev.GpuAdded(gpu))
         self.changed.ring()
-        return gpu
-
-    def give_back(self, lease: Lease) -> None:
-        self._held.remove(lease)
-        self.changed.ring()
+        return gpus[0]
 
     def judge(self, lease: Lease, outcome: Outcome) -> None:
-        for uuid, reason in self._health.record(lease.gpus, outcome).items():
-            self.withdraw(uuid, reason)
+        if not lacked_room(PastAttempt(lease, outcome, self.usage_of(lease))):
+            for uuid, reason in self._health.record(lease.gpus, outcome).items():
+                self.withdraw(uuid, reason)
 
     def withdraw(self, uuid: str, reason: str) -> None:
-        if uuid not in self._faults:
+        if uuid in self._spares:
+            self._spares.remove(uuid)
+        elif uuid in self._members and uuid not in self._faults:
             self._faults[uuid] = reason
-            self.emit(GpuWithdrawn(uuid, reason))
-            self.on_fault(uuid, f"{self._gpus[uuid].label} was withdrawn: {reason}")
+            self._waits.granted([self._gpu(uuid).label])
+            self.emit(ev.GpuWithdrawn(uuid, reason))
+            self.on_fault(uuid, f"{self._gpu(uuid).label} was withdrawn: {reason}")
             self.changed.ring()
 
     def why_none_is_left(self) -> str | None:
-        if not self._gpus or self._faults.keys() < self._gpus.keys():
+        if not self._members or self._faults.keys() < set(self._members):
             return None
-        faults = (f"{self._gpus[uuid].label}: {reason}" for uuid, reason in self._faults.items())
+        faults = (f"{self._gpu(uuid).label}: {reason}" for uuid, reason in self._faults.items())
         return f"No GPU is left. {'; '.join(faults)}."
 
+    # ---- looking at the machine ----
+
     async def watch(self) -> None:
-        while self._gpus:
+        while True:
             await self._look()
+            self.changed.ring()
+            looked_at = time.monotonic()
             await anyio.sleep(_POLL_SECONDS)
+            self._waits.lapse(looked_at)
+            self._explain()
+            self._release_idle([*self._members, *self._spares])
+            self._claims.tidy()
+            self._idleness.see(self._books.gpus.values())
 
     async def check_now(self) -> None:
-        """After a failure, which may be the first sign of a lost GPU."""
-        if self._gpus:
+        """After a failure, which may be the first sign of a lost GPU or of somebody's job."""
+        if self._members:
             with anyio.move_on_after(_CHECK_LIMIT):
                 await self._look()
 
     async def _look(self) -> None:
-        try:
-            inventory = await self._nvml.call(self._probe.inventory)
-        except ProbeError as error:
-            self._recorder.warn(f"{error} The run goes on with what it last saw.")
-            return
-        for uuid, known in self._gpus.items():
-            gpu = _same_gpu(known, inventory.gpus)
+        async with self._looking:
+            self._books.begin_look()
+            keepers = dict(self._keepers)
+            try:
+                host, inventory = await self._nvml.call(self._ask_machine, keepers)
+            except ProbeError as error:
+                self._recorder.warn(f"{error} The run goes on with what it last saw.")
+                self._rivals = {}
+                return
+            trees = {s: t for s, t in host.trees.items() if self._keepers.get(s) == keepers[s]}
+            self._take_in(dataclasses.replace(host, trees=trees), inventory)
+
+    def _ask_machine(self, keepers: dict[int, int]) -> tuple[Host, Inventory]:
+        host = self._host.look(keepers)
+        return host, self._probe.inventory() if self._members else Inventory(None, ())
+
+    def _take_in(self, host: Host, inventory: Inventory) -> None:
+        sound = []
+        for uuid in (*self._members, *self._spares):
+            gpu = _same_gpu(self._gpu(uuid), inventory.gpus)
             if gpu is None or gpu.problem:
                 self.withdraw(uuid, gpu.problem if gpu and gpu.problem else "NVML has lost it")
             else:
-                self._gpus[uuid] = gpu
-        sample = GpusSampled(tuple(self._gpus.values()), time=time.time())
-        self.devices.policy.observe(sample)
-        if time.monotonic() >= self._log_at:
+                sound.append(gpu)
+        self._books.see(sound, host, time.monotonic())
+        self._rivals = {
+            gpu.uuid: holder
+            for gpu in sound
+            if gpu.uuid not in self._claims
+            and self._heeds_claims(gpu.uuid)
+            and (holder := holder_of(gpu.uuid))
+        }
+        if self._members and time.monotonic() >= self._log_at:
             self._log_at = time.monotonic() + _LOG_SECONDS
-            self._recorder.write(sample)
-        self.changed.ring()
-
-    def _explain(self, reasons: dict[str, str]) -> None:
-        if reasons != self._reasons:
-            self._reasons = reasons
-            self._recorder.write(Waiting(reasons))
+            self._recorder.write(ev.GpusSampled(tuple(map(self._gpu, self._members))))
 
 
 def _same_gpu(known: Gpu, gpus: tuple[Gpu, ...]) -> Gpu | None:

@@ -7,6 +7,7 @@ class GpuProcess(Struct, frozen=True, omit_defaults=True):
     pid: int  # may belong to another PID namespace: show it, never signal it
     kind: str  # compute, graphics or mps
     memory: int | None = None
+    user: str | None = None
 
 
 class Gpu(Struct, frozen=True, omit_defaults=True):
@@ -21,20 +22,32 @@ class Gpu(Struct, frozen=True, omit_defaults=True):
     mig_enabled: bool = False
     forbidden: bool = False  # CUDA gives such a GPU no number
     problem: str | None = None  # why no trial can use it
+    reserved_memory: int | None = None  # the driver's own part of total_memory
+    exclusive: bool = False  # admits one process at a time
+    energy: int | None = None  # millijoules since the driver was loaded
+    instance: int | None = None  # set for a MIG instance, whose index is its parent's
+    old_name: str | None = None  # of a MIG instance: MIG-GPU-<uuid>/<gi>/<ci>
 
     @property
     def label(self) -> str:
-        return f"GPU {self.index}"
+        return f"GPU {self.index}" + ("" if self.instance is None else f" MIG {self.instance}")
+
+    @property
+    def capacity(self) -> int | None:
+        """The memory that programs can have."""
+        total = self.total_memory
+        return None if total is None else total - (self.reserved_memory or 0)
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
     """What one attempt used."""
 
-    shared: bool = False  # something else computed on its GPU meanwhile
+    shared: bool = False  # another trial, or somebody's job, was on its GPU meanwhile
     peak_gpu_memory: int | None = None
     utilization: float | None = None
     peak_rss: int | None = None
     energy_joules: float | None = None
+    neighbours: int = 0  # the most other trials on its GPU at once
 
 
 class Inventory(Struct, frozen=True):

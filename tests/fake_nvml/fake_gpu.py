@@ -10,6 +10,7 @@ In a trial::
 
     fake_gpu.visible()       # the UUIDs that CUDA would show this process
     fake_gpu.allocate(6000)  # held until free() or the end of the process
+    fake_gpu.compute(0.01)   # a kernel: the GPU runs one at a time
 
 The loader reads LD_LIBRARY_PATH when a process starts, so the code under test
 must run in a child process.
@@ -24,6 +25,7 @@ import os
 import re
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -65,6 +67,14 @@ class Gpu:
     process_memory_unknown: bool = False  # as on WSL: usedGpuMemory is None
     reserved_mib: int = 0  # kept by the driver: part of v1 `used`, apart in v2
     speed: int = 0  # CUDA numbers faster GPUs first unless CUDA_DEVICE_ORDER=PCI_BUS_ID
+    mig: tuple[int, ...] = ()  # the MiB of each MIG instance
+
+    @property
+    def instances(self) -> list[Gpu]:
+        return [
+            Gpu(mib, uuid=f"MIG-{number:x}{self.uuid[5:]}", error=self.error)
+            for number, mib in enumerate(self.mig)
+        ]
 
 
 class Foreign(NamedTuple):
@@ -155,6 +165,9 @@ def write_state(
             f" {g.error:d} {g.memory_unsupported:d} {g.process_memory_unknown:d}"
             f" {g.speed:d} {g.name}"
         )
+    for g in filled:
+        lines += [f"mig {g.uuid} {part.uuid} {part.total_mib:d}" for part in g.instances]
+        uuids += [part.uuid for part in g.instances]
     for p in (Foreign(*row) for row in foreign):
         uuid = uuids[p.gpu] if isinstance(p.gpu, int) else p.gpu
         if uuid not in uuids or p.mib < 0 or p.kind not in ("compute", "graphics", "mps"):
@@ -169,13 +182,16 @@ def visible() -> list[str]:
 
     Indices count only GPUs the process may open, so NO_PERMISSION ones take no
     number. The list ends at the first invalid entry; a repeat empties it.
+    A process sees one MIG instance at most: the one named, or its GPU's first.
     """
     gpus = [g for g in _read_state()[0] if g.error != NO_PERMISSION]
     gpus.sort(key=lambda g: [int(part, 16) for part in re.split("[:.]", g.pci_bus_id)])
     if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         gpus.sort(key=lambda g: -g.speed)
-    uuids = [g.uuid for g in gpus]
+    uuids = [(g.instances or [g])[0].uuid for g in gpus]
     value = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if value and value.startswith("MIG-"):
+        return [p.uuid for g in gpus for p in g.instances if p.uuid == value.split(",")[0]]
     if value is None:
         return uuids
     chosen: list[str] = []
@@ -204,7 +220,7 @@ def allocate(mib: int, device: int = 0) -> str:
     with _locked() as folder:
         uuid = _device(device)
         gpus, foreign = _read_state()
-        gpu = next((g for g in gpus if g.uuid == uuid), None)
+        gpu = next((p for g in gpus for p in g.instances or [g] if p.uuid == uuid), None)
         if gpu is None or gpu.error:
             raise RuntimeError("CUDA error: unspecified launch failure")
         held = _held(folder, uuid)
@@ -222,6 +238,15 @@ def allocate(mib: int, device: int = 0) -> str:
             )
         _write(folder / f"{os.getpid()}.{uuid}", f"{mine + mib:d}\n")
     return uuid
+
+
+def compute(seconds: float, device: int = 0) -> None:
+    """Have the GPU for so long, after the kernels that other processes launched earlier."""
+    with _locked() as folder:
+        queue = folder / f".busy-until.{_device(device)}"
+        done = max(time.monotonic(), float(queue.read_text()) if queue.exists() else 0) + seconds
+        _write(queue, repr(done))
+    time.sleep(max(0.0, done - time.monotonic()))
 
 
 def free(device: int = 0) -> None:
@@ -248,6 +273,8 @@ def _read_state() -> tuple[list[Gpu], list[Foreign]]:
                 total, reserved, mode, error, no_memory, unknown, speed = map(int, numbers)
                 flags = bool(no_memory), bool(unknown)
                 gpus.append(Gpu(total, name, uuid, pci, mode, error, *flags, reserved, speed))
+            case ["mig", parent, _, mib]:
+                gpus = [replace(g, mig=(*g.mig, int(mib))) if g.uuid == parent else g for g in gpus]
             case ["proc", uuid, pid, mib, ("compute" | "graphics" | "mps") as kind]:
                 foreign.append(Foreign(uuid, int(pid), int(mib), kind))
     return gpus, foreign

@@ -12,6 +12,7 @@
  *     pid_offset <added to the reported pid of each allocation>
  *     gpu <uuid> <pci> <total MiB> <reserved MiB> <compute mode> <error>
  *         <memory unsupported> <process memory unknown> <speed> <name ...>
+ *     mig <parent's uuid> <uuid> <MiB>   an instance; after all gpu records
  *     xid <gpu uuid> <number>      each is delivered once, as an event
  *     hang                         every call blocks while this line is there
  *     proc <gpu uuid> <pid> <MiB> <compute|graphics|mps>
@@ -47,9 +48,14 @@ typedef struct {
     char uuid[TEXT], pci[32], name[TEXT];
     u64 total, reserved;
     int index, mode, error, no_memory, no_process_memory;
+    int is_instance, instance, instances; /* MIG: an instance has its parent's index */
 } Gpu;
 typedef struct { Handle device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
-typedef struct { int init_error, count; unsigned pid_offset; Gpu gpus[MAX_GPUS]; } State;
+typedef struct {
+    int init_error, count, instances; /* the instances follow the `count` GPUs */
+    unsigned pid_offset;
+    Gpu gpus[MAX_GPUS];
+} State;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static char handles[MAX_HANDLES][TEXT];
@@ -85,6 +91,17 @@ static int load(State *s) {
             sscanf(line, "gpu %95s %31s %llu %llu %d %d %d %d %*d %95[^\n]", g.uuid, g.pci, &g.total,
                    &g.reserved, &g.mode, &g.error, &g.no_memory, &g.no_process_memory, g.name) == 9)
             s->gpus[s->count++] = g;
+        char parent[TEXT];
+        if (s->count + s->instances == MAX_GPUS ||
+            sscanf(line, "mig %95s %95s %llu", parent, g.uuid, &g.total) != 3)
+            continue;
+        for (Gpu *p = s->gpus; p < s->gpus + s->count; p++) {
+            if (strcmp(p->uuid, parent)) continue;
+            snprintf(g.name, TEXT, "%.60s MIG %llumb", p->name, g.total);
+            g.index = p->index, g.error = p->error, g.no_process_memory = p->no_process_memory;
+            g.is_instance = 1, g.instance = p->instances++;
+            s->gpus[s->count + s->instances++] = g;
+        }
     }
     fclose(f);
     return OK;
@@ -118,7 +135,7 @@ static int device(Handle h, Gpu *out) {
     State s;
     TRY(ready(&s));
     NEED(is_handle(h));
-    for (int i = 0; i < s.count; i++)
+    for (int i = 0; i < s.count + s.instances; i++)
         if (!strcmp(s.gpus[i].uuid, h)) return (*out = s.gpus[i]).error;
     return GPU_IS_LOST; /* it was taken out of the state file */
 }
@@ -178,6 +195,7 @@ static Tally scan(const Gpu *g, const char *kind, Process *rows, unsigned room) 
 static int processes(Handle h, const char *kind, unsigned *count, Process *rows) {
     DEVICE(h);
     NEED(count);
+    if (g.instances) return NO_PERMISSION;
     Tally t = scan(&g, kind, rows, *count);
     *count = t.count;
     return t.count > t.room ? INSUFFICIENT_SIZE : OK;
@@ -333,10 +351,21 @@ ONE(nvmlDeviceGetComputeMode, g.mode)
 ONE(nvmlDeviceGetPowerUsage, WATTS * 1000)
 ONE(nvmlDeviceGetPowerManagementLimit, 400 * 1000)
 ONE(nvmlDeviceGetEnforcedPowerLimit, 400 * 1000)
-ONE(nvmlDeviceIsMigDeviceHandle, 0)
-ONE(nvmlDeviceGetMaxMigDeviceCount, 0)
-TWO(nvmlDeviceGetMigMode, 0, 0)
+ONE(nvmlDeviceIsMigDeviceHandle, g.is_instance)
+ONE(nvmlDeviceGetMaxMigDeviceCount, g.instances ? 7 : 0)
+ONE(nvmlDeviceGetGpuInstanceId, g.instance + 1)
+ONE(nvmlDeviceGetComputeInstanceId, 0)
+TWO(nvmlDeviceGetMigMode, g.instances > 0, g.instances > 0)
 TWO(nvmlDeviceGetCudaComputeCapability, 8, 0)
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Handle h, unsigned index, Handle *out) {
+    State s;
+    DEVICE(h);
+    TRY(ready(&s));
+    for (Gpu *p = s.gpus + s.count; p < s.gpus + s.count + s.instances; p++)
+        if (p->index == g.index && p->instance == (int)index) return handle_for(p, out);
+    return NOT_FOUND;
+}
 
 int nvmlDeviceGetName(Handle h, char *out, unsigned n) { DEVICE(h); return text(g.name, out, n); }
 int nvmlDeviceGetUUID(Handle h, char *out, unsigned n) { DEVICE(h); return text(g.uuid, out, n); }
@@ -356,6 +385,7 @@ int nvmlDeviceGetMemoryInfo_v2(Handle h, Memory2 *m) {
     NEED(m);
     if (m->version != (2 << 24 | sizeof *m)) return STRUCT_MISMATCH;
     if (g.no_memory) return NOT_SUPPORTED;
+    if (g.instances) return NO_PERMISSION;
     u64 reserved = g.reserved < g.total ? g.reserved : g.total;
     u64 room = g.total - reserved, used = scan(&g, NULL, NULL, 0).mib;
     if (used > room) used = room;
@@ -374,6 +404,7 @@ int nvmlDeviceGetMemoryInfo(Handle h, Memory *m) {
 int nvmlDeviceGetUtilizationRates(Handle h, unsigned *rates) {
     DEVICE(h);
     NEED(rates);
+    if (g.instances || g.is_instance) return NOT_SUPPORTED;
     int busy = scan(&g, "compute", NULL, 0).count || scan(&g, "mps", NULL, 0).count;
     rates[0] = busy ? 90 : 0;
     rates[1] = busy ? 40 : 0;
@@ -396,6 +427,7 @@ int nvmlDeviceGetTotalEnergyConsumption(Handle h, u64 *millijoules) {
     struct timespec now;
     DEVICE(h);
     NEED(millijoules);
+    if (g.is_instance) return NOT_SUPPORTED;
     clock_gettime(CLOCK_MONOTONIC, &now);
     *millijoules = WATTS * (now.tv_sec * 1000ULL + now.tv_nsec / 1000000);
     return OK;

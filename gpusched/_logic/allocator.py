@@ -1,0 +1,72 @@
+"""Who holds which place. The scheduler's pool and the simulator both decide through this."""
+
+from collections.abc import Iterable, Mapping
+
+from gpusched._logic.occupancy import Occupancy
+from gpusched._logic.placement import Host, Lease, Measured, Policy, Request, Room, Wait
+from gpusched._values.devices import Gpu, Usage
+
+
+class Allocator:
+    def __init__(self, policy: Policy, *, use_busy: bool = False, caller: int = -1) -> None:
+        self.policy = policy
+        self.held: dict[int, Lease] = {}
+        self.gpus: dict[str, Occupancy] = {}
+        self._use_busy, self._caller = use_busy, caller
+        self._peak_rss: dict[int, int] = {}
+
+    def watch(self, gpu: Gpu) -> None:
+        if gpu.uuid not in self.gpus:
+            self.gpus[gpu.uuid] = Occupancy(gpu, self._caller)
+
+    def room(self, uuid: str) -> Room:
+        return self.gpus[uuid].room(self._use_busy)
+
+    def decide(
+        self, request: Request, ahead: Iterable[Request], offered: Mapping[str, str | None]
+    ) -> Lease | Wait:
+        """Each request that is `ahead` keeps the GPUs it waits for; the rest are this one's.
+
+        `offered` are the pool's GPUs, each with any reason from outside not to use it now.
+        """
+        rooms = {uuid: self.room(uuid) for uuid in offered}
+        for uuid, reason in offered.items():
+            rooms[uuid].blocked = reason or rooms[uuid].blocked
+        listed, held = list(rooms.values()), self.held.values()
+        for older in ahead:
+            if not rooms:  # CPU slots are all alike, so the oldest goes first
+                return Wait()
+            for uuid in self.policy.place(older, listed, held).gpus:
+                rooms[uuid].kept = True
+        return self.policy.place(request, listed, held)
+
+    def grant(self, lease: Lease, now: float) -> None:
+        self.held[lease.slot] = lease
+        for uuid in lease.gpus:
+            self.gpus[uuid].enter(lease, now)
+
+    def give_back(self, lease: Lease) -> None:
+        del self.held[lease.slot]
+        self._peak_rss.pop(lease.slot, None)
+        for uuid in lease.gpus:
+            self.gpus[uuid].leave(lease)
+
+    def usage_of(self, lease: Lease, now: float) -> Usage:
+        peak_rss = self._peak_rss.get(lease.slot) or None
+        if not lease.gpus:
+            return Usage(peak_rss=peak_rss)
+        return self.gpus[lease.gpus[0]].stays[lease.slot].usage(now, peak_rss)
+
+    def begin_look(self) -> None:
+        """Call it before asking the machine: attempts come and go until the answer is in."""
+        for occupancy in self.gpus.values():
+            occupancy.begin_look()
+
+    def see(self, gpus: Iterable[Gpu], host: Host, now: float) -> None:
+        peaks: dict[int, int] = {}
+        for gpu in gpus:
+            self.gpus[gpu.uuid].see(gpu, host.trees, now)
+            peaks |= self.gpus[gpu.uuid].peaks
+        for slot, tree in host.trees.items():
+            self._peak_rss[slot] = max(self._peak_rss.get(slot, 0), tree.rss)
+        self.policy.observe(Measured(host, peaks))

@@ -1,0 +1,238 @@
+"""A discrete-event simulator around the scheduler's own placement and retry code.
+
+Its GPU is a model. A trial keeps it busy for a share of each step; when the shares of the trials
+on it add up to more than one, all slow down in proportion, and each neighbour costs a little more.
+"""
+
+import random
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from gpusched._logic import retry
+from gpusched._logic.allocator import Allocator
+from gpusched._logic.placement import Host, Lease, Request, Tree
+from gpusched._logic.policies import policy_for
+from gpusched._values import events as ev
+from gpusched._values.devices import Gpu, GpuProcess
+from gpusched._values.outcome import Outcome, failure
+from gpusched._values.settings import Settings
+
+_FIRST_PID, _OTHER_NAMESPACE = 1000, 10**6
+
+
+@dataclass(frozen=True)
+class Job:
+    """A trial as it would run alone."""
+
+    steps: int
+    step_seconds: float
+    memory: int
+    load: float = 1.0  # the share of a step in which the GPU is busy
+    friction: float = 0.0  # slowdown for each neighbour, from switching and from shared bandwidth
+    start_seconds: float = 1.0
+    growth: tuple[int, int] | None = None  # the step at which its memory changes, and to what
+    reports: bool = True
+    starts: bool = True
+    rss: int = 0
+    cores: float = 1.0
+
+
+@dataclass(frozen=True)
+class Visit:
+    """Somebody else's process."""
+
+    gpu: int
+    memory: int
+    arrives: float = 0.0
+    leaves: float = float("inf")
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpu_memory: Sequence[int]
+    cpus: int = 128
+    host_memory: int = 2**40
+    visits: Sequence[Visit] = ()
+    pids_match: bool = True
+    tells_process_memory: bool = True
+    look_seconds: float = 0.5
+    jitter: float = 0.0  # of a step's time, as a standard deviation
+
+
+@dataclass(eq=False)
+class Running:
+    number: int
+    job: Job
+    lease: Lease
+    pid: int
+    left: float  # seconds of its start or its step, at full speed
+    step: int = -1  # while it starts
+    memory: int = 0
+
+
+@dataclass
+class Result:
+    seconds: float = 0.0
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    attempts: dict[int, list[retry.PastAttempt]] = field(default_factory=dict)
+    most_at_once: int = 0
+
+
+class Simulation:
+    def __init__(self, machine: Machine, jobs: Sequence[Job], settings: Settings) -> None:
+        self.now, self.result = 0.0, Result()
+        self.unstarted = deque(enumerate(jobs))
+        self.waiting: list[Request] = []
+        self.running: dict[str, list[Running]] = {
+            f"GPU-{index}": [] for index in range(len(machine.gpu_memory))
+        }
+        self._machine, self._jobs, self._settings = machine, jobs, settings
+        self._random, self._next_pid, self._next_look = random.Random(0), _FIRST_PID, 0.0
+        gpus = self._inventory()
+        self.books = Allocator(policy_for(settings, gpus), use_busy=settings.use_busy_gpus)
+        for gpu in gpus:
+            self.books.watch(gpu)
+
+    def run(
+        self, check: Callable[["Simulation"], None] = lambda _: None, limit: float = 1e7
+    ) -> Result:
+        """`check` is called each time that all placements possible have been made."""
+        changed = True
+        while self.unstarted or self.waiting or any(self.running.values()):
+            if self.now > limit:
+                raise TimeoutError(f"{len(self.result.outcomes)} trials ended in {limit} seconds")
+            if self.now >= self._next_look:
+                self._look()
+                changed = True
+            if changed:
+                self._dispatch()
+                check(self)
+            changed = self._advance()
+        self.result.seconds = self.now
+        return self.result
+
+    # ---- the scheduler's part ----
+
+    def _dispatch(self) -> None:
+        older: list[Request] = []
+        for request in self.waiting:
+            assert request.number is not None
+            if not self._start(request.number, request, older):
+                older.append(request)
+        self.waiting = older
+        while self.unstarted and self._start(self.unstarted[0][0], Request(), older):
+            self.unstarted.popleft()
+        self.result.most_at_once = max(self.result.most_at_once, len(self.books.held))
+
+    def _start(self, number: int, request: Request, ahead: Sequence[Request]) -> bool:
+        lease = self.books.decide(request, ahead, dict.fromkeys(self.running))
+        if not isinstance(lease, Lease):
+            return False
+        self.books.grant(lease, self.now)
+        attempt, job = len(self.result.attempts.setdefault(number, [])), self._jobs[number]
+        self._emit(ev.AttemptStarted(number, attempt, lease.slot, lease.gpus))
+        self._next_pid += 1
+        running = Running(number, job, lease, self._next_pid, job.start_seconds)
+        self.running[lease.gpus[0]].append(running)
+        return True
+
+    def _end(self, running: Running, outcome: Outcome) -> None:
+        number, lease = running.number, running.lease
+        self.running[lease.gpus[0]].remove(running)
+        if outcome.cause:
+            self._look()
+        usage, past = self.books.usage_of(lease, self.now), self.result.attempts[number]
+        past.append(retry.PastAttempt(lease, outcome, usage))
+        request = retry.next_request(number, past, self._settings)
+        self._emit(ev.AttemptEnded(number, len(past) - 1, outcome, request is None, usage))
+        self.books.give_back(lease)
+        if request:
+            self.waiting.append(request)
+        else:
+            self.result.outcomes[number] = outcome
+
+    def _emit(self, event: ev.Event) -> None:
+        event.time = self.now
+        self.books.policy.observe(event)
+
+    def _look(self) -> None:
+        machine, everyone = self._machine, [r for rs in self.running.values() for r in rs]
+        trees = dict.fromkeys(self.books.held, Tree(frozenset()))
+        trees |= {r.lease.slot: Tree(frozenset([r.pid]), r.job.rss, r.job.cores) for r in everyone}
+        free = machine.host_memory - sum(running.job.rss for running in everyone)
+        self.books.begin_look()
+        self.books.see(self._inventory(), Host(machine.cpus, free, trees), self.now)
+        self._next_look = self.now + machine.look_seconds
+
+    # ---- the machine's part ----
+
+    def _processes(self, index: int) -> list[GpuProcess]:
+        offset = 0 if self._machine.pids_match else _OTHER_NAMESPACE
+        return [
+            GpuProcess(pid, "compute", visit.memory)
+            for pid, visit in enumerate(self._machine.visits, 1)
+            if visit.gpu == index and visit.arrives <= self.now < visit.leaves
+        ] + [
+            GpuProcess(running.pid + offset, "compute", running.memory)
+            for running in self.running[f"GPU-{index}"]
+            if running.memory
+        ]
+
+    def _free(self, index: int) -> int:
+        used = sum(process.memory or 0 for process in self._processes(index))
+        return max(0, self._machine.gpu_memory[index] - used)
+
+    def _inventory(self) -> list[Gpu]:
+        told = self._machine.tells_process_memory
+        return [
+            Gpu(
+                index,
+                f"GPU-{index}",
+                total_memory=total,
+                free_memory=self._free(index),
+                processes=tuple(
+                    p if told else replace(p, memory=None) for p in self._processes(index)
+                ),
+            )
+            for index, total in enumerate(self._machine.gpu_memory)
+        ]
+
+    def _advance(self) -> bool:
+        """To the next event. Returns whether an attempt ended."""
+        slowdowns = {}
+        for together in self.running.values():
+            stepping = [running.job for running in together if running.step >= 0]
+            friction = sum(job.friction for job in stepping) * (1 - 1 / max(1, len(stepping)))
+            slowdown = max(1, sum(job.load for job in stepping)) * (1 + friction)
+            slowdowns |= {running: slowdown if running.step >= 0 else 1 for running in together}
+        seconds = min([self._next_look - self.now, *(r.left * s for r, s in slowdowns.items())])
+        self.now += seconds
+        ended = False
+        for running, slowdown in slowdowns.items():
+            running.left -= seconds / slowdown
+            if running.left < 1e-9 and (outcome := self._take_step(running)):
+                self._end(running, outcome)
+                ended = True
+        return ended
+
+    def _take_step(self, running: Running) -> Outcome | None:
+        job = running.job
+        if not job.starts:
+            return failure("start-failed", "could not start")
+        if running.step >= 0 and job.reports:
+            attempt = len(self.result.attempts[running.number])
+            self._emit(ev.Reported(running.number, attempt, running.step, 0.0))
+        running.step += 1
+        if running.step == job.steps:
+            return Outcome("COMPLETE", (0.0,))
+        running.left = job.step_seconds * self._random.lognormvariate(0, self._machine.jitter)
+        wanted = job.growth[1] if job.growth and running.step >= job.growth[0] else job.memory
+        if wanted != running.memory:
+            index = self.books.gpus[running.lease.gpus[0]].gpu.index
+            if wanted - running.memory > self._free(index):
+                return failure("gpu-oom", "CUDA out of memory")
+            running.memory = wanted
+        return None

@@ -1,0 +1,206 @@
+"""Finds, by experiment, how many trials on one kind of GPU get the most done.
+
+One GPU at a time runs a level above or below the limit. Trials differ in speed, so the evidence
+is the same trials' step times at the two levels. Where trials do not report, or end too soon for
+that, it is the durations of whole trials, of which it takes more to be sure.
+"""
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from statistics import fmean, median
+
+LEVELS = (1, 2, 3, 4, 6, 8, 12, 16)
+_WORTH = math.log(1.05)  # a fuller GPU must do this much more
+_SHORTEST_SPAN = 0.25  # seconds; over less, the jitter of messages drowns the step time
+_ENOUGH_SECONDS, _LONG_SECONDS = 1.0, 10.0
+_MOST_TRIALS = 24  # durations at a level, after which their mean is believed
+
+
+class Crowd:
+    """The trials on one GPU, summed over time."""
+
+    def __init__(self) -> None:
+        self.members: list[Pace] = []
+        self._at = self._present = self._starting = 0.0
+
+    def totals(self, now: float) -> tuple[float, float]:
+        """Trial-seconds so far: of all, and of those yet to report. Call it before any change."""
+        elapsed, self._at = max(0.0, now - self._at), now
+        self._present += elapsed * len(self.members)
+        self._starting += elapsed * sum(member.step is None for member in self.members)
+        return self._present, self._starting
+
+
+class Pace:
+    """One attempt's time per step, by the number of trials on its GPU."""
+
+    def __init__(self, uuid: str, crowd: Crowd, now: float) -> None:
+        self.uuid, self.crowd, self.began = uuid, crowd, now
+        self.step: int | None = None
+        self._first = self._last = (now, 0)
+        self._span_began = now
+        self._at_start = self._at_span = crowd.totals(now)
+        self._spans: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=8))
+        crowd.members.append(self)
+
+    def advance(self, step: int, now: float) -> bool:
+        """Whether this report ends a span that counts."""
+        seconds, first = now - self._span_began, self.step is None
+        if self.step is not None:
+            if step <= self._last[1]:
+                return False
+            self._last = now, step
+            if seconds < _SHORTEST_SPAN:
+                return False
+        totals = self.crowd.totals(now)
+        steps, earlier = step - (self.step or 0), self._at_span
+        self.step, self._span_began, self._at_span = step, now, totals
+        if first:
+            self._first = self._last = now, step
+            return False
+        present, starting = ((a - b) / seconds for a, b in zip(totals, earlier, strict=True))
+        # A neighbour that is still starting takes nothing yet, and would flatter the level.
+        if abs(present - round(present)) > 0.2 or starting > 0.1 * present:
+            return False
+        self._spans[round(present)].append((seconds, steps))
+        return True
+
+    def step_time(self, level: int) -> float | None:
+        spans = self._spans.get(level, ())
+        seconds = sum(span[0] for span in spans)
+        if seconds < (_ENOUGH_SECONDS if len(spans) > 1 else _LONG_SECONDS):
+            return None
+        return median(seconds / steps for seconds, steps in spans)
+
+    def forget_all_but(self, level: int) -> None:
+        for other in self._spans.keys() - {level}:
+            del self._spans[other]
+
+    def end(self, now: float) -> float:
+        """Leaves the GPU. Returns the mean number of trials that it had on it."""
+        present = self.crowd.totals(now)[0] - self._at_start[0]
+        self.crowd.members.remove(self)
+        return present / (now - self.began) if now > self.began else 0.0
+
+    def share_outside_steps(self, now: float) -> float | None:
+        """Starting and ending, which a neighbour's steps can overlap."""
+        (start, first), (stop, last) = self._first, self._last
+        if last <= first or now <= self.began:
+            return None
+        stepping = (stop - start) * (last - first + 1) / (last - first)
+        return max(0.0, 1 - stepping / (now - self.began))
+
+
+@dataclass
+class Experiment:
+    uuid: str
+    level: int
+    gains: dict[Pace, float] = field(default_factory=dict)  # log of fuller over emptier
+    rates: list[float] = field(default_factory=list)  # log of trials per second on the GPU
+    ended: int = 0
+    promising: bool = False  # so every GPU takes part, to gather durations sooner
+
+
+class Tuner:
+    def __init__(self) -> None:
+        self.limit = 1
+        self.gpus: set[str] = set()
+        self._experiment: Experiment | None = None
+        self._upward = True
+        self._rest = 0  # trials to end before the next experiment
+        self._patience = 4
+        self._rates: deque[float] = deque(maxlen=2 * _MOST_TRIALS)  # at the limit
+        self._outside: deque[float] = deque(maxlen=16)
+
+    def limit_on(self, uuid: str) -> int:
+        test = self._experiment
+        return test.level if test and (test.uuid == uuid or test.promising) else self.limit
+
+    def abandon(self, uuid: str) -> None:
+        if self._experiment and self._experiment.uuid == uuid:
+            self._experiment = None
+
+    def stepped(self, pace: Pace) -> None:
+        test, before = self._experiment, pace.step_time(self.limit)
+        level = len(pace.crowd.members)
+        if before is None:
+            return
+        if test is None:
+            if level == self.limit:
+                self._begin(pace)
+        elif pace.uuid == test.uuid and self._tests(level) and (after := pace.step_time(level)):
+            # Fluid's test, with the part of a trial that no neighbour slows left as it is.
+            outside = median(self._outside) if self._outside else 0.0
+            gain = math.log(level / self.limit / (outside + (1 - outside) * after / before))
+            test.gains[pace] = gain if level > self.limit else -gain
+            if 2 * len(test.gains) >= min(self.limit, level):
+                self._conclude(median(test.gains.values()))
+
+    def ended(self, pace: Pace, now: float, ran_through: bool) -> None:
+        crowd, test = pace.end(now), self._experiment
+        self._rest -= 1
+        if ran_through and crowd:
+            rate = math.log(crowd / (now - pace.began))
+            if round(crowd) == self.limit:
+                self._rates.append(rate)
+                if (share := pace.share_outside_steps(now)) is not None:
+                    self._outside.append(share)
+            elif test and self._tests(round(crowd)):
+                test.rates.append(rate)
+        if test:
+            test.ended += 1
+            self._weigh_durations(test)
+        elif len(self._rates) >= 2:
+            self._begin(pace)
+
+    def _tests(self, level: int) -> bool:
+        """Memory may stop a GPU short of the level that the experiment allows."""
+        assert self._experiment
+        low, high = sorted((self.limit, self._experiment.level))
+        return low <= level <= high and level != self.limit
+
+    def _begin(self, pace: Pace) -> None:
+        if self._rest > 0:
+            return
+        index = LEVELS.index(self.limit)
+        self._upward = index == 0 or (self._upward and self.limit != LEVELS[-1])
+        self._experiment = Experiment(pace.uuid, LEVELS[index + (1 if self._upward else -1)])
+        for member in pace.crowd.members:
+            member.forget_all_but(self.limit)
+
+    def _weigh_durations(self, test: Experiment) -> None:
+        samples = test.rates, self._rates
+        if len(test.rates) < 3 or len(self._rates) < 2:
+            if test.ended > 2 * _MOST_TRIALS + 4 * len(self.gpus) * self.limit:
+                self._stay()  # memory or the CPUs never let the level be reached
+            return
+        means = [fmean(rates) for rates in samples]
+        squares = sum((x - m) ** 2 for rates, m in zip(samples, means, strict=True) for x in rates)
+        freedom = sum(map(len, samples)) - 2
+        error = math.sqrt(squares / freedom * sum(1 / len(rates) for rates in samples))
+        gain = (means[0] - means[1]) * (1 if self._upward else -1)
+        test.promising = self._upward and gain > _WORTH
+        sure = abs(gain - _WORTH) > (1.5 + 4 / freedom) * error
+        if sure or len(test.rates) >= _MOST_TRIALS:
+            # Few durations at the limit leave a doubt that is no reason to step down.
+            self._conclude(gain if sure or self._upward else gain + error)
+
+    def _conclude(self, gain: float) -> None:
+        assert self._experiment
+        if (gain > _WORTH) != self._upward:
+            self._stay()
+            return
+        self.limit, rates = self._experiment.level, self._experiment.rates
+        self._experiment = None
+        self._rates.clear()
+        self._rates.extend(rates)
+        self._outside.clear()
+        if self.limit == (LEVELS[-1] if self._upward else 1):
+            self._stay()
+
+    def _stay(self) -> None:
+        """Try the other direction later: a search drifts towards other kinds of trial."""
+        self._experiment, self._upward = None, not self._upward
+        self._rest = self._patience * self.limit * len(self.gpus)
+        self._patience *= 2
