@@ -202,7 +202,7 @@ class Simulation:
 
     def _advance(self) -> bool:
         """To the next event. Returns whether an attempt ended."""
-        slowdowns = {}
+        slowdowns: dict[Running, float] = {}
         for together in self.running.values():
             stepping = [running.job for running in together if running.step >= 0]
             friction = sum(job.friction for job in stepping) * (1 - 1 / max(1, len(stepping)))
