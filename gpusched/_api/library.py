@@ -1,20 +1,19 @@
 """The three ways to run a study from Python."""
 
-import atexit
-import threading
 from collections.abc import Iterable
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import anyio
 import optuna
 from typing_extensions import Unpack
 
+from gpusched._api.driving import raise_ending, serve_study
 from gpusched._api.execution import Execution
+from gpusched._api.handle import Run as Run
 from gpusched._api.search import Search, make_search
 from gpusched._api.session import current_session
-from gpusched._api.signals import raise_for, stopping_on_signals
+from gpusched._api.signals import stopping_on_signals
 from gpusched._study.adapter import Callback
 from gpusched._values.settings import Duration, Options
 from gpusched._worker.work import Objective
@@ -79,7 +78,7 @@ async def optimize_async(
                 except anyio.get_cancelled_exc_class():
                     execution.interrupt()
                     raise
-    _raise_ending(execution)
+    raise_ending(execution)
 
 
 def start(
@@ -88,62 +87,9 @@ def start(
     n_trials: int | None = None,
     timeout: Duration | None = None,
     **options: Unpack[Keywords],
-) -> "Run":
+) -> Run:
     """`optimize` in the background. A run that cannot start raises here."""
     return Run(_prepare(_search(study, objective, n_trials, timeout, options)))
-
-
-class Run:
-    """A run in the background, as `start` returns it. It is stopped when Python exits."""
-
-    def __init__(self, execution: Execution | None) -> None:
-        self._execution = execution
-        self._done, started = threading.Event(), threading.Event()
-        if execution is None:
-            self._done.set()
-            return
-        self._thread = threading.Thread(
-            target=self._drive, args=(execution, started), name="gpusched-study", daemon=True
-        )
-        atexit.register(self.stop)
-        self._thread.start()
-        started.wait()
-        if execution.adapter is None:
-            self.wait()
-
-    def _drive(self, execution: Execution, started: threading.Event) -> None:
-        try:
-            with closing(execution):
-                _serve_study(execution, started.set)
-        finally:
-            atexit.unregister(self.stop)
-            self._done.set()
-            started.set()
-
-    @property
-    def dir(self) -> Path | None:
-        """The run folder."""
-        return self._execution.folder.path if self._execution else None
-
-    @property
-    def done(self) -> bool:
-        return self._done.is_set()
-
-    def wait(self, timeout: float | None = None) -> bool:
-        """Wait for the run's end, and raise as `optimize` does. False if time ran out first."""
-        if not self._done.wait(timeout):
-            return False
-        if self._execution:
-            self._thread.join()
-            _raise_ending(self._execution)
-        return True
-
-    def stop(self) -> None:
-        """End the running trials, as Ctrl-C does, and wait for them. The run can be resumed."""
-        if self._execution and not self.done:
-            self._execution.interrupt()
-            if threading.current_thread() is not self._thread:  # as it is in a callback
-                self._thread.join()
 
 
 def _search(study: Any, objective: Any, n_trials: Any, timeout: Any, options: Any) -> Search:
@@ -167,36 +113,5 @@ def _prepare(search: Search) -> Execution | None:
 def run_search(search: Search) -> None:
     if execution := _prepare(search):
         with closing(execution), stopping_on_signals(execution, own_loop=True):
-            _serve_study(execution, lambda: None)
-        _raise_ending(execution)
-
-
-def _serve_study(execution: Execution, on_start: Any) -> None:
-    """The loop gets a thread of its own, and this one serves the study until the run ends."""
-
-    def run_loop() -> None:
-        try:
-            anyio.run(execution.run, on_start)
-        except BaseException as error:
-            execution.ending.error = error
-        finally:
-            execution.study_thread.close()
-
-    loop = threading.Thread(target=run_loop, name="gpusched-loop", daemon=True)
-    loop.start()
-    try:
-        execution.study_thread.serve()
-    except BaseException:  # from one of the program's own signal handlers
-        execution.interrupt()
-        execution.study_thread.serve()
-        raise
-    finally:
-        loop.join()
-
-
-def _raise_ending(execution: Execution) -> None:
-    ending = execution.ending
-    if ending.signal:
-        raise_for(ending.signal)
-    if ending.error and not ending.interrupted:
-        raise ending.error
+            serve_study(execution, lambda: None)
+        raise_ending(execution)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from gpusched._cli.control import control
 from gpusched._cli.options import FolderArgument, TrialArgument
 
 
@@ -46,3 +47,4 @@ def logs(
 def register(app: typer.Typer) -> None:
     for command in (status, logs):
         app.command()(command)
+    app.add_typer(control, name="control")

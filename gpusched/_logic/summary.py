@@ -9,6 +9,14 @@ from gpusched._values import events as ev
 from gpusched._values.devices import Gpu, Usage
 from gpusched._values.outcome import Cause, Outcome
 
+_CHANGES_OCCUPANCY = (
+    ev.RunStarted,
+    ev.AttemptStarted,
+    ev.AttemptEnded,
+    ev.GpuAdded,
+    ev.GpuWithdrawn,
+)
+
 
 @dataclass(slots=True)
 class AttemptSummary:
@@ -50,7 +58,10 @@ class CallSummary:
     elapsed: float = 0.0
     stopped: bool = False
     steered: ev.Steered | None = None
+    course: ev.Steered | None = None  # as `steered`, but only since it was last resumed
     new_trials: int = 0  # replacements left out: each takes the place of a trial counted here
+    gpu_seconds: float = 0.0  # how long the run had its GPUs, summed over them
+    busy_gpu_seconds: float = 0.0  # how much of that time they held a trial
 
 
 @dataclass
@@ -64,11 +75,27 @@ class RunSummary:
     waiting: dict[str, str] = field(default_factory=dict)
     best: TrialSummary | None = None  # of a study with one objective
     last_time: float = 0.0
+    pool: set[str] = field(default_factory=set)  # the GPUs that may take a trial
+    active: dict[int, TrialSummary] = field(default_factory=dict)  # an attempt is under way
+    _gpus_held: int = 0
+    _gpus_busy: int = 0
 
     def apply(self, event: ev.Event) -> None:
-        if self.calls and not self.calls[-1].ended and not isinstance(event, ev.RunStarted):
-            self.calls[-1].elapsed += max(0.0, event.time - self.last_time)
-        self.last_time = event.time
+        passed, self.last_time = event.time - self.last_time, event.time
+        call = self.calls[-1] if self.calls else None
+        if call and passed > 0 and not call.ended and type(event) is not ev.RunStarted:
+            call.elapsed += passed
+            call.gpu_seconds += passed * self._gpus_held
+            call.busy_gpu_seconds += passed * self._gpus_busy
+        if type(event) is ev.Reported and (trial := self.trials.get(event.number)):
+            trial.step, trial.latest_value = event.step, event.value  # most events are these
+            return
+        self._apply(event)
+        if isinstance(event, _CHANGES_OCCUPANCY):
+            busy = {uuid for trial in self.active.values() for uuid in trial.attempts[-1].gpus}
+            self._gpus_busy, self._gpus_held = len(busy), len(busy | self.pool)
+
+    def _apply(self, event: ev.Event) -> None:
         match event:
             case ev.Header():
                 self.header = event
@@ -80,16 +107,18 @@ class RunSummary:
             case ev.StudyStopped() if self.calls:
                 self.calls[-1].stopped = True
             case ev.Steered() if self.calls:
-                self.calls[-1].steered = event
+                self.calls[-1].steered = self.calls[-1].course = event
             case ev.GpuAdded():
                 self.gpus[event.gpu.uuid] = event.gpu
                 self.withdrawn.pop(event.gpu.uuid, None)
+                self.pool.add(event.gpu.uuid)
             case ev.TrialQueued():
                 self.queued[event.number] = event.params
             case ev.GpusSampled():
                 self.gpus.update((gpu.uuid, gpu) for gpu in event.gpus)
             case ev.GpuWithdrawn():
                 self.withdrawn[event.uuid] = event.reason
+                self.pool.discard(event.uuid)
             case ev.Waiting():
                 self.waiting = event.reasons
             case _ if self.calls and (number := getattr(event, "number", None)) is not None:
@@ -102,6 +131,8 @@ class RunSummary:
             self.calls.append(CallSummary(event))
         self.gpus.update((gpu.uuid, gpu) for gpu in event.gpus)
         self.withdrawn, self.waiting, self.queued = {}, {}, {}
+        self.pool, self.active = {gpu.uuid for gpu in event.gpus}, {}
+        self.calls[-1].course = None
 
     def _apply_to_trial(self, number: int, event: ev.Event) -> None:
         # Any event opens a trial, so that one damaged line loses no more than itself.
@@ -116,6 +147,7 @@ class RunSummary:
         match event:
             case ev.AttemptStarted():
                 trial.attempts.append(AttemptSummary(event.gpus, event.slot, event.time))
+                self.active[number] = trial
             case ev.Suggested():
                 trial.params[event.name] = event.value
             case ev.Reported():
@@ -126,6 +158,7 @@ class RunSummary:
                 trial.outcome = event.outcome
             case ev.AttemptEnded():
                 trial.outcome = event.outcome if event.final else None
+                self.active.pop(number, None)
                 if trial.attempts:
                     trial.attempts[-1].ended = event.time
                     trial.attempts[-1].outcome = event.outcome
@@ -133,6 +166,7 @@ class RunSummary:
             case ev.TrialFinished():
                 trial.state, trial.values, trial.cause = event.state, event.values, event.cause
                 trial.params.update(event.params)
+                self.active.pop(number, None)
                 if self._beats_best(trial):
                     self.best = trial
 
@@ -155,6 +189,9 @@ class RunSummary:
                 shape = re.sub(r"0x[0-9a-f]+|-?\d+(\.\d+)?(e[+-]?\d+)?", "#", message)
                 groups.setdefault((str(trial.cause), shape), []).append(trial)
         return sorted(groups.values(), key=len, reverse=True)
+
+    def trials_on(self, uuid: str) -> list[TrialSummary]:
+        return [trial for trial in self.active.values() if uuid in trial.attempts[-1].gpus]
 
     def origin_of(self, number: int) -> int:
         """The first trial in the chain of replacements that leads to this one."""

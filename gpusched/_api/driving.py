@@ -1,0 +1,40 @@
+"""Takes an `Execution` to its end from a thread that has no event loop."""
+
+import threading
+from typing import Any
+
+import anyio
+
+from gpusched._api.execution import Execution
+from gpusched._api.signals import raise_for
+
+
+def serve_study(execution: Execution, on_start: Any) -> None:
+    """The loop gets a thread of its own, and this one serves the study until the run ends."""
+
+    def run_loop() -> None:
+        try:
+            anyio.run(execution.run, on_start)
+        except BaseException as error:
+            execution.ending.error = error
+        finally:
+            execution.study_thread.close()
+
+    loop = threading.Thread(target=run_loop, name="gpusched-loop", daemon=True)
+    loop.start()
+    try:
+        execution.study_thread.serve()
+    except BaseException:  # from one of the program's own signal handlers
+        execution.interrupt()
+        execution.study_thread.serve()
+        raise
+    finally:
+        loop.join()
+
+
+def raise_ending(execution: Execution) -> None:
+    ending = execution.ending
+    if ending.signal:
+        raise_for(ending.signal)
+    if ending.error and not ending.interrupted:
+        raise ending.error

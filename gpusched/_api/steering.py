@@ -1,0 +1,109 @@
+"""The owner's end of steering: finds a live run, and gives it an order."""
+
+import os
+import socket
+import time
+from contextlib import suppress
+
+import msgspec
+
+from gpusched._record.folder import RunFolder, find_folder, recent_folders
+from gpusched._values import orders
+from gpusched._values.errors import GpuschedError, SetupError, one_line
+from gpusched._values.units import parse_count, parse_gpus
+
+_PATIENCE_SECONDS = 60.0
+_LARGEST_NUMBER = 10**12
+_NOT_THE_OWNER = "Only the user who started a run can steer it."
+
+
+def named_gpu(value: object) -> int | str:
+    """A bare number is the GPU that nvidia-smi numbers so, never a count."""
+    with suppress(ValueError):
+        gpus = parse_gpus(str(value).strip().rstrip(",").split(","))
+        if isinstance(gpus, tuple) and len(gpus) == 1:
+            return gpus[0]
+    raise SetupError(f"{value!r} is not one GPU: give its number in nvidia-smi, or its UUID.")
+
+
+def whole_number(value: object, what: str) -> int:
+    try:
+        return parse_count(value, least=0, most=_LARGEST_NUMBER)
+    except ValueError as reason:
+        raise SetupError(f"{what} {value!r} {reason}.") from None
+
+
+def budget_order(value: object) -> orders.SetTrials:
+    return orders.SetTrials(whole_number(value, "The budget"), str(value).strip().startswith("+"))
+
+
+def live_folder(path: str | None) -> RunFolder:
+    """The run that is named, or the only one that is live: an order must not reach another."""
+    roots = recent_folders() if path is None else [find_folder(path)]
+    live = [found for root in roots if (found := _live_study(root))]
+    if len(live) > 1:
+        names = "".join(f"\n  {folder.path}" for folder in live)
+        raise SetupError(f"Several runs are live here. Name one of these folders:{names}")
+    if not live:
+        raise _not_running(find_folder(path))
+    return live[0]
+
+
+def _live_study(root: RunFolder) -> RunFolder | None:
+    studies = [*reversed(root.later_studies()), root]
+    return next((folder for folder in studies if folder.is_live()), None)
+
+
+def _not_running(folder: RunFolder) -> SetupError:
+    return SetupError(f"The run in {folder.path} is not running, so it takes no orders.")
+
+
+def give_order(folder: RunFolder, order: orders.Order) -> str:
+    """What the run says of it. Raises SetupError if it is refused."""
+    with _connect(folder) as connection, connection.makefile("rb") as answers:
+        if orders.peer_user(connection) != os.geteuid():
+            raise SetupError(_NOT_THE_OWNER)
+        try:
+            connection.sendall(msgspec.json.encode(order) + b"\n", socket.MSG_NOSIGNAL)
+            answer = msgspec.json.decode(answers.readline(orders.LONGEST_LINE), type=orders.Answer)
+        except TimeoutError:
+            raise GpuschedError(
+                "The run does not answer. If it is suspended, it follows the order on waking."
+            ) from None
+        except (OSError, msgspec.DecodeError):
+            raise _not_running(folder) from None
+    if not answer.done:
+        raise SetupError(answer.text)
+    return answer.text
+
+
+def _connect(folder: RunFolder) -> socket.socket:
+    """Waits for a run that is still starting, or is between two `optimize` calls."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while folder.is_live():
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(_PATIENCE_SECONDS)
+        try:
+            connection.connect("\0" + _address(folder).name)
+        except (OSError, msgspec.DecodeError) as error:
+            connection.close()
+            if time.monotonic() > deadline:
+                raise GpuschedError(f"The run cannot be reached: {one_line(error)}") from None
+            time.sleep(0.05)
+        except BaseException:
+            connection.close()
+            raise
+        else:
+            return connection
+    raise _not_running(folder)
+
+
+def _address(folder: RunFolder) -> orders.Address:
+    try:
+        written = (folder.path / orders.CONTROL_FILE).read_bytes()
+    except PermissionError:
+        raise SetupError(_NOT_THE_OWNER) from None
+    address = msgspec.json.decode(written, type=orders.Address)
+    if address.host != socket.gethostname():
+        raise SetupError(f"The run is on {address.host}. Give the order on that machine.")
+    return address

@@ -1,0 +1,92 @@
+"""`gpusched control`: the orders that a live run takes."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from gpusched._cli.options import TrialArgument
+
+Folder = Annotated[
+    str | None,
+    typer.Argument(metavar="[DIR]", help="A run folder; by default the one live run."),
+]
+GpuArgument = Annotated[
+    str, typer.Argument(metavar="GPU", help="Its number in nvidia-smi, or its UUID.")
+]
+
+control = typer.Typer(help="Steer a live run.", no_args_is_help=True, rich_markup_mode=None)
+
+
+def _order(folder: str | None, kind: str, *arguments: object) -> None:
+    from gpusched._api.steering import give_order, live_folder
+    from gpusched._values import orders
+    from gpusched._views.console import say
+
+    say([give_order(live_folder(folder), getattr(orders, kind)(*arguments))], sys.stdout)
+
+
+@control.command("give-back")
+def give_back(
+    gpu: GpuArgument,
+    folder: Folder = None,
+    now: Annotated[
+        bool, typer.Option("--now", help="End its trials, and run them again elsewhere.")
+    ] = False,
+) -> None:
+    """Give a GPU back once its trials have ended."""
+    from gpusched._api.steering import named_gpu
+
+    _order(folder, "GiveBack", named_gpu(gpu), now)
+
+
+@control.command("add-gpu")
+def add_gpu(gpu: GpuArgument, folder: Folder = None) -> None:
+    """Use a further GPU."""
+    from gpusched._api.steering import named_gpu
+
+    _order(folder, "AddGpu", named_gpu(gpu))
+
+
+@control.command()
+def trials(
+    budget: Annotated[str, typer.Argument(metavar="N", help="The new budget, or +N for N more.")],
+    folder: Folder = None,
+) -> None:
+    """Change the run's budget of trials."""
+    from gpusched._api.steering import budget_order
+
+    order = budget_order(budget)
+    _order(folder, "SetTrials", order.count, order.more)
+
+
+@control.command()
+def kill(trial: TrialArgument, folder: Folder = None) -> None:
+    """End one trial for good."""
+    from gpusched._api.steering import whole_number
+
+    _order(folder, "Kill", whole_number(trial, "The trial number"))
+
+
+@control.command()
+def pause(folder: Folder = None) -> None:
+    """Start no new trial; those that are running go on."""
+    _order(folder, "Pause")
+
+
+@control.command("continue")
+def go_on(folder: Folder = None) -> None:
+    """Start trials again, after pause or finish."""
+    _order(folder, "Continue")
+
+
+@control.command()
+def finish(folder: Folder = None) -> None:
+    """Let the running trials end, then stop."""
+    _order(folder, "Finish")
+
+
+@control.command()
+def stop(folder: Folder = None) -> None:
+    """End the running trials and stop, as Ctrl-C does."""
+    _order(folder, "Stop")

@@ -1,0 +1,155 @@
+"""Carries out the owner's orders, and says what came of each."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from gpusched._logic.selection import find_gpu
+from gpusched._logic.summary import TrialSummary
+from gpusched._scheduler.services import Services
+from gpusched._values import orders
+from gpusched._values.devices import Gpu
+from gpusched._values.errors import GpuschedError, SetupError
+from gpusched._values.events import Notice
+from gpusched._values.units import counted
+
+if TYPE_CHECKING:
+    from gpusched._scheduler.scheduler import Scheduler
+
+_LOOK_AGAIN_SECONDS = 0.2
+
+
+class Helm:
+    def __init__(self, scheduler: "Scheduler", services: Services, tasks: TaskGroup) -> None:
+        self._scheduler, self._services, self._tasks = scheduler, services, tasks
+        self._run = services.recorder.summary
+        self._given_back: set[str] = set()
+        self._moved: list[TrialSummary] = []
+
+    async def obey(self, order: orders.Order) -> str:
+        """Raises GpuschedError, having changed nothing, if the order cannot be followed."""
+        ending = self._scheduler.ending
+        if (ending.error or ending.interrupted) and not isinstance(
+            order, orders.Stop | orders.Kill
+        ):
+            raise GpuschedError("The run is stopping already.")
+        match order:
+            case orders.GiveBack(gpu, now):
+                return self._give_back(gpu, now)
+            case orders.AddGpu(gpu):
+                return await self._add(gpu)
+            case orders.SetTrials(count, more):
+                return self._set_trials(count, more)
+            case orders.Kill(number):
+                return self._kill(number)
+            case orders.Pause():
+                self._steer(paused=True)
+                return f"Paused: no new trial starts. Still running: {self._running()}."
+            case orders.Continue():
+                self._steer(paused=False, draining=False)
+                return "The run continues."
+            case orders.Finish() if not self._are_stranded():
+                self._steer(draining=True)
+                return (
+                    f"The run stops once its trials have ended. Still running: {self._running()}."
+                )
+        self._scheduler.interrupt()
+        return "The run is stopping, and ends its trials. It can be resumed."
+
+    def _steer(self, **changes: object) -> None:
+        self._scheduler.steer(replace(self._scheduler.course, time=0.0, **changes))
+
+    def _running(self) -> str:
+        return _named(list(self._run.active.values()))
+
+    def _are_stranded(self) -> bool:
+        """Whether trials wait for a GPU that only the owner can give them."""
+        return not self._run.pool and any(not trial.finished for trial in self._moved)
+
+    def _set_trials(self, count: int, more: bool) -> str:
+        budget, started = self._scheduler.course.n_trials, self._run.calls[-1].new_trials
+        if more and budget is None:
+            raise GpuschedError("This run has no --trials budget to add to. Give a plain number.")
+        count += (budget or 0) if more else 0
+        self._steer(n_trials=count)
+        text = f"The run's budget is now {counted(count, 'trial')}; {started} started so far."
+        if budget is None and self._services.settings.total_trials is not None:
+            text += " It takes the place of --total-trials."
+        if self._scheduler.course.draining:
+            text += " The run is finishing; tell it to continue if more should start."
+        return text
+
+    def _kill(self, number: int) -> str:
+        if not self._scheduler.kill_trial(number):
+            raise GpuschedError(f"Trial {number} is not running. Running now: {self._running()}.")
+        return f"Trial {number} is being killed, and will not run again."
+
+    def _own_gpus(self) -> list[Gpu]:
+        run = self._run
+        if not run.calls[-1].started.gpus:
+            raise GpuschedError("This run uses CPU slots, not GPUs.")
+        return [gpu for uuid, gpu in run.gpus.items() if uuid in run.pool or uuid in run.withdrawn]
+
+    def _find(self, entry: int | str) -> Gpu | None:
+        gpus = self._own_gpus()
+        try:
+            return find_gpu(entry, gpus)
+        except SetupError:
+            return None
+
+    def _give_back(self, entry: int | str, now: bool) -> str:
+        run = self._run
+        if (gpu := self._find(entry)) is None:
+            own = run.where(gpu.uuid for gpu in self._own_gpus())
+            raise GpuschedError(f"{entry} names no single GPU of this run, which has {own}.")
+        trials, is_last = run.trials_on(gpu.uuid), run.pool <= {gpu.uuid}
+        if now and trials and is_last and self._scheduler.course.draining:
+            raise GpuschedError(
+                f"The run is finishing, and has no other GPU for {_named(trials)}. Stop it instead."
+            )
+        if gpu.uuid in run.pool:
+            self._services.pool.retire(gpu.uuid)
+            self._given_back.add(gpu.uuid)
+        if now:
+            self._tasks.start_soon(self._keep_clear, gpu)
+        if not trials:
+            text = f"{gpu.label} is given back."
+        elif now:
+            text = f"{gpu.label} is being cleared; {_named(trials)} will run again elsewhere."
+        else:
+            text = f"{gpu.label} is free after the end of {_named(trials)}."
+        if is_last:
+            idle = "The run has no GPU left for new trials, and waits until one is added."
+            self._services.recorder.write(Notice(idle, warning=True))
+            text += f" {idle}"
+        return text
+
+    async def _keep_clear(self, gpu: Gpu) -> None:
+        """Once is not enough: a trial that the sampler is still making may be bound for it."""
+        halted: set[tuple[int, int]] = set()
+        while gpu.uuid not in self._run.pool:
+            trials = self._run.trials_on(gpu.uuid)
+            if new := {(trial.number, len(trial.attempts)) for trial in trials} - halted:
+                halted |= new
+                self._moved += trials
+                self._scheduler.move_trials_off(gpu.uuid, f"moved: {gpu.label} was given back")
+            await anyio.sleep(_LOOK_AGAIN_SECONDS)
+
+    async def _add(self, entry: int | str) -> str:
+        if known := self._find(entry):
+            if known.uuid in self._run.pool:
+                return f"{known.label} is in the run already."
+            if known.uuid not in self._given_back:
+                reason = self._run.withdrawn[known.uuid]
+                raise GpuschedError(f"{known.label} has failed in this run: {reason}.")
+        gpu = await self._services.pool.add(entry)
+        self._given_back.discard(gpu.uuid)
+        return f"{gpu.label} is added."
+
+
+def _named(trials: Sequence[TrialSummary]) -> str:
+    numbers = ", ".join(str(number) for number in sorted(trial.number for trial in trials))
+    return f"trial{'s' * (len(trials) > 1)} {numbers}" if trials else "no trial"
