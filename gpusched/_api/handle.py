@@ -10,6 +10,7 @@ from gpusched._api.execution import Execution
 from gpusched._api.steering import budget_order, give_order, named_gpu, whole_number
 from gpusched._values import orders
 from gpusched._values.errors import SetupError
+from gpusched._views.notebook import snapshot
 
 
 class Run:
@@ -104,6 +105,9 @@ class Run:
         if self._execution is None or self.done:  # a later run may have the same folder
             raise SetupError("The run has ended, so it takes no orders.")
         give_order(self._execution.folder, order)
+
+    def _repr_html_(self) -> str | None:
+        return snapshot(self._execution.folder) if self._execution else None
 
     def __repr__(self) -> str:
         return f"<gpusched.Run, {'ended' if self.done else 'running'}, in {self.dir}>"

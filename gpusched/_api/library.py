@@ -16,6 +16,7 @@ from gpusched._api.session import current_session
 from gpusched._api.signals import stopping_on_signals
 from gpusched._study.adapter import Callback
 from gpusched._values.settings import Duration, Options
+from gpusched._views.live import check_views
 from gpusched._worker.work import Objective
 
 
@@ -103,6 +104,7 @@ def _prepare(search: Search) -> Execution | None:
     session.calls += 1
     if session.takes_over(search):
         return None
+    check_views(search.settings)
     execution = Execution(search, session)
     if execution.standing.is_past:
         execution.close()

@@ -3,16 +3,19 @@
 import os
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gpusched._logic.summary import RunSummary, TrialSummary
+from gpusched._logic.pareto import pareto_front
+from gpusched._logic.summary import CallSummary, RunSummary, TrialSummary
 from gpusched._record.folder import RunFolder
 from gpusched._values import events as ev
 from gpusched._values.text import shorten
 from gpusched._values.units import counted, show_duration, show_size
 
 _MOST_GROUPS = 10
+_MOST_OF_FRONT = 5
 
 
 def show_path(path: Path) -> str:
@@ -32,7 +35,8 @@ def show_values(values: tuple[float, ...] | None) -> str:
 
 
 def show_params(params: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={show_value(value)}" for name, value in params.items())
+    shown = ", ".join(f"{name}={show_value(value)}" for name, value in params.items())
+    return shown.replace("\n", "\\n")
 
 
 def lines_for(event: ev.Event, run: RunSummary, folder: RunFolder) -> list[str]:
@@ -46,6 +50,10 @@ def lines_for(event: ev.Event, run: RunSummary, folder: RunFolder) -> list[str]:
             return [f"Waiting for {what}: {why}" for what, why in event.reasons.items()]
         case ev.GpuWithdrawn():
             return [f"Warning: {run.where([event.uuid])} is withdrawn: {event.reason}."]
+        case ev.GpuAdded():
+            return [f"{event.gpu.label} is added to the run."]
+        case ev.Steered():
+            return [course_line(event)]
         case ev.AttemptEnded(final=False):
             outcome, log = event.outcome, show_path(folder.error(event.number))
             return [f"Trial {event.number} runs again [{outcome.cause}]: {outcome.message} ({log})"]
@@ -54,6 +62,14 @@ def lines_for(event: ev.Event, run: RunSummary, folder: RunFolder) -> list[str]:
         case ev.RunEnded():
             return closing(run, folder)
     return []
+
+
+def course_line(course: ev.Steered) -> str:
+    doing = "is finishing" if course.draining else "is paused" if course.paused else "goes on"
+    budget = (
+        "" if course.n_trials is None else f"; its budget is {counted(course.n_trials, 'trial')}"
+    )
+    return f"By its owner's order the run {doing}{budget}."
 
 
 def opening(start: ev.RunStarted, folder: RunFolder) -> list[str]:
@@ -117,6 +133,7 @@ def results(run: RunSummary, folder: RunFolder) -> list[str]:
         lines.append(
             f"Best: trial {best.number}, {show_values(best.values)} ({show_params(best.params)})"
         )
+    lines += _front(run)
     groups = run.failure_groups()
     for group in groups[:_MOST_GROUPS]:
         first, outcome = group[0], group[0].outcome
@@ -133,6 +150,39 @@ def results(run: RunSummary, folder: RunFolder) -> list[str]:
     return lines
 
 
+def _front(run: RunSummary) -> list[str]:
+    directions = run.calls[-1].started.directions if run.calls else ()
+    if len(directions) < 2 or not (front := pareto_front(run.trials.values(), directions)):
+        return []
+    count = min(len(front), _MOST_OF_FRONT)
+    spread = [front[n * (len(front) - 1) // max(1, count - 1)] for n in range(count)]
+    return [
+        f"Pareto front: {counted(len(front), 'trial')}{', among them' * (count < len(front))}:",
+        *(f"  trial {t.number}, {show_values(t.values)} ({show_params(t.params)})" for t in spread),
+    ]
+
+
+def gpu_share(calls: Sequence[CallSummary]) -> float | None:
+    """The share of the time that the run had its GPUs in which they held a trial."""
+    held = sum(call.gpu_seconds for call in calls)
+    return sum(call.busy_gpu_seconds for call in calls) / held if held else None
+
+
+def gpu_use(calls: Sequence[CallSummary]) -> list[str]:
+    share = gpu_share(calls)
+    return [] if share is None else [f"The GPUs were in use {share:.0%} of the time."]
+
+
+def next_steps(run: RunSummary, folder: RunFolder) -> list[str]:
+    path = shlex.quote(show_path(folder.path))
+    steps = [f"For a report: gpusched report {path}"] if run.trials else []
+    if groups := run.failure_groups():
+        steps.append(f"For a failure's log: gpusched logs {groups[0][0].number} {path}")
+    if folder.path.joinpath("tensorboard").is_dir():
+        steps.append(f"For the curves: tensorboard --logdir {path}/tensorboard")
+    return steps
+
+
 def resume_hint(run: RunSummary, folder: RunFolder) -> str:
     invocation = run.header.invocation if run.header else None
     if invocation is None:
@@ -146,7 +196,7 @@ def closing(run: RunSummary, folder: RunFolder) -> list[str]:
     assert call.ended
     how = {"finished": "Finished", "failed": "Stopped", "interrupted": "Interrupted"}
     lines = [f"{how[call.ended.reason]} after {show_duration(call.elapsed)}: {tally(run)}."]
-    lines += results(run, folder)
+    lines += [*results(run, folder), *gpu_use([call]), *next_steps(run, folder)]
     if call.ended.message:
         lines.append(call.ended.message)
     if call.ended.reason != "finished":

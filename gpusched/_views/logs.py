@@ -21,9 +21,13 @@ def no_such_trial(number: int, run: RunSummary, folder: RunFolder) -> SetupError
     return SetupError(f"There is no trial {number} in {folder.path}, which has {known}.")
 
 
+def without_styles(output: str) -> str:
+    return _STYLE.sub("", output)
+
+
 def for_terminal(output: str) -> str:
     """Progress bars still redraw, but nothing in the output can steer the terminal."""
-    return "\r".join(map(printable, _STYLE.sub("", output).split("\r")))
+    return "\r".join(map(printable, without_styles(output).split("\r")))
 
 
 class Tail:
@@ -32,6 +36,15 @@ class Tail:
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def unread(self) -> int:
+        try:
+            return max(0, self._path.stat().st_size - self._offset)
+        except FileNotFoundError:
+            return 0
+
+    def skip(self, size: int) -> None:
+        self._offset += size
 
     def read(self) -> Iterator[str]:
         if self._path.exists():

@@ -19,6 +19,7 @@ def run_state(run: RunSummary, live: bool) -> str:
 
 def status_json(run: RunSummary, folder: RunFolder, live: bool) -> Any:
     start = run.calls[-1].started if run.calls else None
+    course = run.calls[-1].course if run.calls else None
     queued = [TrialSummary(n, 0, state="WAITING", params=p) for n, p in run.queued.items()]
     trials = sorted([*run.trials.values(), *queued], key=lambda trial: trial.number)
     return json_safe(
@@ -30,6 +31,8 @@ def status_json(run: RunSummary, folder: RunFolder, live: bool) -> Any:
             "best_trial": run.best and run.best.number,
             "waiting": run.waiting,
             "withdrawn": run.withdrawn,
+            "paused": bool(live and course and course.paused),
+            "gpu_use": lines.gpu_share(run.calls),
             "trials": list(map(_trial_json, trials)),
         }
     )
@@ -60,22 +63,30 @@ def _trial_json(trial: TrialSummary) -> dict[str, Any]:
 
 
 def status_lines(run: RunSummary, folder: RunFolder, live: bool) -> list[str]:
-    state = run_state(run, live)
     shown = lines.opening(run.calls[-1].started, folder) if run.calls else []
     for trial in run.trials.values():
-        shown.append(lines.trial_line(trial, run, folder) if trial.finished else _open(trial, run))
+        shown.append(
+            lines.trial_line(trial, run, folder) if trial.finished else _open(trial, run, live)
+        )
     shown += [f"Waiting for {what}: {why}" for what, why in run.waiting.items() if live]
+    return shown + standing_lines(run, folder, live)
+
+
+def standing_lines(run: RunSummary, folder: RunFolder, live: bool) -> list[str]:
+    state, course = run_state(run, live), run.calls[-1].course if run.calls else None
     words = {"running": "is running", "killed": "was killed", "interrupted": "was interrupted"}
-    shown.append(f"The run {words.get(state, f'has {state}')}: {lines.tally(run)}.")
-    shown += lines.results(run, folder)
+    shown = [f"The run {words.get(state, f'has {state}')}: {lines.tally(run)}."]
+    shown += [lines.course_line(course)] if live and course else []
+    shown += [*lines.results(run, folder), *lines.gpu_use(run.calls)]
     shown += [f"A further study: {lines.show_path(f.path)}" for f in folder.later_studies()]
     if state not in ("running", "finished"):
         shown.append(lines.resume_hint(run, folder))
     return shown
 
 
-def _open(trial: TrialSummary, run: RunSummary) -> str:
+def _open(trial: TrialSummary, run: RunSummary, live: bool) -> str:
     where = f" on {run.where(trial.attempts[-1].gpus)}" if trial.attempts else ""
     latest = f", step {trial.step}: {lines.show_value(trial.latest_value)}"
     progress = "" if trial.step is None else latest
-    return f"Trial {trial.number} running{where}{progress} ({lines.show_params(trial.params)})"
+    verb = "running" if live else "was running"
+    return f"Trial {trial.number} {verb}{where}{progress} ({lines.show_params(trial.params)})"

@@ -1,0 +1,123 @@
+"""A run's whole history, folded from its events: too much for the scheduler to hold."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpusched._logic.summary import RunSummary
+from gpusched._values import events as ev
+
+
+class Series:
+    __slots__ = ("x", "y")
+
+    def __init__(self) -> None:
+        self.x, self.y = array("d"), array("d")
+
+    def add(self, x: float, y: float) -> None:
+        self.x.append(x)
+        self.y.append(y)
+
+
+@dataclass(slots=True)
+class Span:
+    """One attempt. Times are on the run's own clock, which stands still until a resume."""
+
+    number: int
+    gpus: tuple[str, ...]
+    slot: int
+    start: float
+    end: float
+    outcome: str = "RUNNING"  # or a state, or INTERRUPTED
+    cause: str | None = None
+
+
+@dataclass
+class Chronicle:
+    with_curves: bool = True
+    run: RunSummary = field(default_factory=RunSummary)
+    spans: list[Span] = field(default_factory=list)
+    restarts: list[float] = field(default_factory=list)
+    held: dict[str, list[list[float]]] = field(default_factory=dict)  # by GPU: [from, to]
+    memory: dict[str, Series] = field(default_factory=lambda: defaultdict(Series))  # bytes
+    utilization: dict[str, Series] = field(default_factory=lambda: defaultdict(Series))
+    reports: dict[int, Series] = field(default_factory=lambda: defaultdict(Series))
+    metrics: dict[str, dict[int, Series]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(Series))
+    )
+    user_attrs: dict[int, dict[str, Any]] = field(default_factory=dict)
+    _open: dict[int, Span] = field(default_factory=dict)
+    _holding: dict[str, list[float]] = field(default_factory=dict)
+    _earlier_calls: float = 0.0
+
+    @property
+    def clock(self) -> float:
+        return self._earlier_calls + (self.run.calls[-1].elapsed if self.run.calls else 0.0)
+
+    def apply(self, event: ev.Event) -> None:
+        self.run.apply(event)
+        match event:
+            case ev.Reported():
+                if self.with_curves:
+                    self.reports[event.number].add(event.step, event.value)
+            case ev.Logged():
+                for name, value in event.metrics.items() if self.with_curves else ():
+                    self.metrics[name][event.number].add(event.step, value)
+            case ev.AttemptStarted():
+                span = Span(event.number, event.gpus, event.slot, self.clock, self.clock)
+                self.spans.append(span)
+                self._open[event.number] = span
+            case ev.AttemptEnded() if event.number in self._open:
+                span, cause = self._open.pop(event.number), event.outcome.cause
+                cut_short = cause == "interrupted" or (cause == "gpu-lost" and not event.final)
+                span.end, span.cause = self.clock, cause
+                span.outcome = "INTERRUPTED" if cut_short else event.outcome.state
+            case ev.TrialFinished() if event.user_attrs:
+                self.user_attrs[event.number] = event.user_attrs
+            case ev.GpusSampled():
+                self._sample(event)
+            case ev.RunStarted():
+                self._restart()
+            case ev.GpuAdded():
+                self._hold(event.gpu.uuid)
+            case ev.GpuWithdrawn() if event.uuid in self._holding:
+                self._holding.pop(event.uuid)[1] = self.clock
+
+    def catch_up(self, live: bool) -> None:
+        """Bring what is still open up to the last event. Only a live run's trials go on."""
+        for period in self._holding.values():
+            period[1] = self.clock
+        for span in self._open.values():
+            span.end, span.outcome = self.clock, "RUNNING" if live else "INTERRUPTED"
+
+    def _restart(self) -> None:
+        self._earlier_calls = sum(call.elapsed for call in self.run.calls[:-1])
+        self.catch_up(live=False)
+        self._open, self._holding = {}, {}
+        if self.clock:
+            self.restarts.append(self.clock)
+        for uuid in self.run.pool:
+            self._hold(uuid)
+
+    def _hold(self, uuid: str) -> None:
+        if uuid not in self._holding:
+            self._holding[uuid] = [self.clock, self.clock]
+            self.held.setdefault(uuid, []).append(self._holding[uuid])
+
+    def _sample(self, event: ev.GpusSampled) -> None:
+        clock = self.clock
+        for gpu in event.gpus:
+            if gpu.total_memory is not None and gpu.free_memory is not None:
+                self.memory[gpu.uuid].add(clock, gpu.total_memory - gpu.free_memory)
+            if gpu.utilization is not None:
+                self.utilization[gpu.uuid].add(clock, gpu.utilization)
+
+
+def chronicle_of(events: Iterable[ev.Event], live: bool, with_curves: bool = True) -> Chronicle:
+    chronicle = Chronicle(with_curves)
+    for event in events:
+        chronicle.apply(event)
+    chronicle.catch_up(live)
+    return chronicle

@@ -1,0 +1,160 @@
+"""What the live displays say, in words that the terminal and the notebook each lay out."""
+
+from dataclasses import dataclass
+
+from gpusched._logic.summary import RunSummary, TrialSummary
+from gpusched._logic.tracker import Tracker
+from gpusched._values.devices import Gpu
+from gpusched._values.text import printable
+from gpusched._values.units import show_duration
+from gpusched._views.lines import show_params, show_values
+
+_SILENCE_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Running:
+    number: int
+    step: str
+    value: str
+    age: str
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    memory: str  # empty for a CPU slot, as is utilisation
+    utilization: str
+    trials: list[Running]
+    why_idle: str  # with trials: why no more will come
+
+
+@dataclass(frozen=True)
+class Board:
+    share: float | None
+    count: str
+    times: str
+    tally: str
+    condition: str  # empty if the run is simply going on
+    rows: list[Row]
+    best: list[str]
+    failures: list[str]  # the latest first
+
+
+def single_line(text: str) -> str:
+    return printable(" ".join(text[:2000].split()))
+
+
+def make_board(tracker: Tracker, now: float) -> Board:
+    run, progress, counts = tracker.run, tracker.progress(now), tracker.counts
+    budget = "" if progress.budget is None else f"/{progress.budget}"
+    times = f"{_rounded(progress.elapsed)} elapsed"
+    if progress.left is not None:
+        times += f", about {_rounded(max(1.0, progress.left))} left"
+    tally = (
+        f"{counts['COMPLETE']} complete, {counts['PRUNED']} pruned, {counts['FAIL']} failed, "
+        f"{len(run.active)} running"
+    )
+    reason = _common_reason(tracker, now)
+    return Board(
+        progress.share,
+        f"{progress.done}{budget} trials",
+        times,
+        tally,
+        _condition(tracker, now),
+        _gpu_rows(run, reason, now) or _slot_rows(run, reason, now),
+        _best(tracker),
+        [_failure(trial) for trial in reversed(tracker.failures)],
+    )
+
+
+def _rounded(seconds: float) -> str:
+    return show_duration(int(max(0.0, seconds)))
+
+
+def _condition(tracker: Tracker, now: float) -> str:
+    run, call = tracker.run, tracker.run.calls[-1]
+    if call.ended:
+        return call.ended.reason
+    if call.started.gpus and now - run.last_time > _SILENCE_SECONDS:  # GPUs are sampled all along
+        return f"no news for {_rounded(now - run.last_time)}"
+    if tracker.stopping:
+        return "stopping"
+    if call.course and call.course.draining:
+        return "finishing"
+    return "paused" if call.course and call.course.paused else ""
+
+
+def _common_reason(tracker: Tracker, now: float) -> str:
+    """Why a place with nothing against it has no trial."""
+    run, progress = tracker.run, tracker.progress(now)
+    call, timeout = run.calls[-1], run.calls[-1].started.timeout
+    all_started = progress.budget is not None and progress.done + len(run.active) >= progress.budget
+    reasons = [
+        (call.ended, "the run has ended"),
+        (tracker.stopping, "the run is stopping"),
+        (call.course and call.course.draining, "the run is finishing"),
+        (call.course and call.course.paused, "the run is paused"),
+        (call.stopped, "the study was stopped"),
+        (all_started, "every trial of the budget has started"),
+        (timeout is not None and progress.elapsed >= timeout, "the run's time is up"),
+        ("storage" in run.waiting, f"storage: {run.waiting.get('storage')}"),
+        (
+            call.started.limited_by and len(run.active) >= call.started.at_once and not call.course,
+            f"limited by {call.started.limited_by}",
+        ),
+    ]
+    return next((why for holds, why in reasons if holds), "waiting for the study's next trial")
+
+
+def _gpu_rows(run: RunSummary, reason: str, now: float) -> list[Row]:
+    own = [gpu for uuid, gpu in run.gpus.items() if uuid in run.pool or uuid in run.withdrawn]
+    rows = []
+    for gpu in sorted(own, key=lambda gpu: gpu.index):
+        trials = [_running(trial, now) for trial in run.trials_on(gpu.uuid)]
+        why = run.withdrawn.get(gpu.uuid) or ("" if trials else run.waiting.get(gpu.label, reason))
+        load = "?%" if gpu.utilization is None else f"{gpu.utilization}%"
+        rows.append(Row(gpu.label, _memory(gpu), load, trials, single_line(why)))
+    return rows
+
+
+def _memory(gpu: Gpu) -> str:
+    if gpu.total_memory is None or gpu.free_memory is None:
+        return "? GiB"
+    return f"{(gpu.total_memory - gpu.free_memory) / 2**30:.1f}/{gpu.total_memory / 2**30:.0f} GiB"
+
+
+def _slot_rows(run: RunSummary, reason: str, now: float) -> list[Row]:
+    held = {trial.attempts[-1].slot: trial for trial in run.active.values()}
+    return [
+        Row(f"CPU {slot}", "", "", [_running(held[slot], now)], "")
+        if slot in held
+        else Row(f"CPU {slot}", "", "", [], single_line(reason))
+        for slot in range(run.calls[-1].started.slots)
+    ]
+
+
+def _running(trial: TrialSummary, now: float) -> Running:
+    return Running(
+        trial.number,
+        "" if trial.step is None else str(trial.step),
+        "" if trial.latest_value is None else f"{trial.latest_value:.4g}",
+        _rounded(now - trial.attempts[-1].started),
+    )
+
+
+def _best(tracker: Tracker) -> list[str]:
+    several = len(tracker.records) > 1
+    return [
+        single_line(
+            (f"in objective {index}: " if several else "")
+            + f"#{best.number} {show_values(best.values)} ({show_params(best.params)})"
+        )
+        for index, records in enumerate(tracker.records)
+        for best in records[-1:]
+    ]
+
+
+def _failure(trial: TrialSummary) -> str:
+    message = trial.outcome.message if trial.outcome else ""
+    return single_line(f"#{trial.number} [{trial.cause}] {message}")

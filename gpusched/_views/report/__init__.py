@@ -1,0 +1,1 @@
+"""`gpusched report`: one HTML file, with its plots, its data and its script inside."""

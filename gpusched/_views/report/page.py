@@ -1,0 +1,176 @@
+"""Puts the report together. Users' text enters the page only escaped, or as JSON data."""
+
+import base64
+import hashlib
+import html
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+
+import msgspec
+
+from gpusched._logic.chronicle import Chronicle, chronicle_of
+from gpusched._logic.summary import RunSummary, TrialSummary
+from gpusched._record.eventlog import EventReader
+from gpusched._record.folder import RunFolder
+from gpusched._values.errors import SetupError
+from gpusched._values.events import json_safe
+from gpusched._values.text import HIDDEN_PASSWORD, printable, shorten
+from gpusched._values.units import counted, show_duration
+from gpusched._views import lines
+from gpusched._views.report.figures import figures
+from gpusched._views.spreadsheet import trial_table
+from gpusched._views.status import run_state
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data: blob:"
+_MOST_GROUPS, _MOST_NUMBERS, _MOST_COLUMNS = 100, 50, 200
+_LONGEST_LOG, _LONGEST_CELL = 40_000, 300
+
+
+def write_report(folder: RunFolder, output: str | None) -> list[str]:
+    """Returns what to tell the user."""
+    plotly = _plotly_script()
+    live = folder.is_live()
+    chronicle = chronicle_of(EventReader(folder.events).read(), live)
+    path = folder.path if output is None else Path(output).expanduser().absolute()
+    path = path / "report.html" if path.is_dir() else path
+    if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
+        raise SetupError(f"{path} exists and is no HTML file, so it is left as it is.")
+    try:
+        path.write_text(_page(chronicle, folder, live, plotly), encoding="utf-8")
+    except OSError as error:
+        raise SetupError(
+            f"{path} cannot be written: {error.strerror}. Choose another file with --output."
+        ) from None
+    command = dashboard_command(chronicle.run, folder)
+    return [
+        f"Report: {lines.show_path(path)}",
+        *([f"For deeper analysis: {command}"] if command else []),
+        *(f"A further study: {lines.show_path(later.path)}" for later in folder.later_studies()),
+    ]
+
+
+def _plotly_script() -> str:
+    try:
+        from plotly.offline import get_plotlyjs
+    except ImportError:
+        raise SetupError("The report needs a package: pip install plotly") from None
+    return str(get_plotlyjs())
+
+
+def dashboard_command(run: RunSummary, folder: RunFolder) -> str | None:
+    """None for a storage that has no address."""
+    storage = run.calls[-1].started.storage if run.calls else None
+    invocation = run.header.invocation if run.header else None
+    cwd = invocation.cwd if invocation else ""
+    if storage is None:
+        storage = str(folder.journal)
+    elif storage.startswith("sqlite:///"):
+        storage = "sqlite:///" + os.path.join(cwd, storage.removeprefix("sqlite:///"))
+    elif "://" not in storage:
+        storage = os.path.join(cwd, storage)
+        if not os.path.isfile(storage):
+            return None
+    hint = f"  # with the password for {HIDDEN_PASSWORD}" if HIDDEN_PASSWORD in storage else ""
+    return f"optuna-dashboard {shlex.quote(storage)}{hint}"
+
+
+def _text(text: object) -> str:
+    return html.escape(printable(str(text)))
+
+
+def _page(chronicle: Chronicle, folder: RunFolder, live: bool, plotly: str) -> str:
+    run, files = chronicle.run, resources.files(__package__)
+    scripts = [plotly, files.joinpath("report.js").read_text(encoding="utf-8")]
+    allowed = " ".join(
+        f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
+        for script in scripts
+    )
+    policy = f"{_POLICY}; script-src {allowed}"
+    name = run.header.name if run.header else folder.path.name
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{_text(name)}: gpusched report</title>
+<style>{files.joinpath("report.css").read_text(encoding="utf-8")}</style></head><body>
+<h1>{_text(name)}</h1>
+{"".join(_overview(chronicle, folder, live))}
+<noscript>The plots and the table need JavaScript.</noscript>
+<div id="figures"></div>
+<section id="failures"><h2>Failures</h2>
+{"".join(_failures(run, folder)) or "<p>None.</p>"}</section>
+<section id="trials"><h2>Trials</h2>
+<p><input id="filter" type="search" placeholder="Filter" aria-label="Filter the trials">
+<button id="previous">Previous</button> <button id="next">Next</button> <span id="range"></span></p>
+<div class="scroll"><table><thead><tr></tr></thead><tbody></tbody></table></div></section>
+<script id="data" type="application/json">{_data(chronicle)}</script>
+{"".join(f"<script>{script}</script>" for script in scripts)}
+</body></html>
+"""
+
+
+def _overview(chronicle: Chronicle, folder: RunFolder, live: bool) -> Iterator[str]:
+    run, share = chronicle.run, lines.gpu_share(chronicle.run.calls)
+    facts = {
+        "State": run_state(run, live),
+        "Trials": lines.tally(run),
+        "Running time": show_duration(chronicle.clock),
+        "GPUs in use": None if share is None else f"{share:.0%} of the time",
+        "Best": run.best and f"{lines.show_values(run.best.values)} (trial {run.best.number})",
+    }
+    yield '<dl id="facts">'
+    yield from (f"<div><dt>{k}</dt><dd>{_text(v)}</dd></div>" for k, v in facts.items() if v)
+    yield "</dl>"
+    if run.best:
+        yield f"<p>Best parameters: <code>{_text(lines.show_params(run.best.params))}</code></p>"
+    if run.calls:
+        start, ended = run.calls[-1].started, run.calls[-1].ended
+        models = ", ".join(sorted({gpu.name or "unknown model" for gpu in run.gpus.values()}))
+        when = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(run.last_time))
+        about = f"Study {start.study_name} on {start.host} ({models or 'CPU'}), as of {when}."
+        yield f'<p class="note">{_text(about)} {_text(ended.message if ended else "")}</p>'
+    if command := dashboard_command(run, folder):
+        yield f'<p class="note">For deeper analysis: <code>{_text(command)}</code></p>'
+
+
+def _failures(run: RunSummary, folder: RunFolder) -> Iterator[str]:
+    groups = run.failure_groups()
+    for index, group in enumerate(groups[:_MOST_GROUPS]):
+        first = group[0]
+        numbers = ", ".join(str(trial.number) for trial in group[:_MOST_NUMBERS])
+        more = f" and {len(group) - _MOST_NUMBERS} more" if len(group) > _MOST_NUMBERS else ""
+        yield (
+            f"<details{' open' * (index == 0)}><summary><b>{counted(len(group), 'trial')}</b> "
+            f"[{_text(first.cause)}] {_text(first.outcome.message if first.outcome else '')}"
+            f'</summary><p class="note">Numbers: {numbers}{more}</p>'
+            f"<pre>{_text(_error_log(first, folder))}</pre></details>"
+        )
+    if rest := groups[_MOST_GROUPS:]:
+        yield f"<p>{sum(map(len, rest))} more failed in other ways; the table has them all.</p>"
+
+
+def _error_log(trial: TrialSummary, folder: RunFolder) -> str:
+    try:
+        return shorten(folder.error(trial.number).read_text("utf-8", "replace"), _LONGEST_LOG)
+    except OSError as error:
+        return f"The error log of trial {trial.number} cannot be read: {error.strerror}."
+
+
+def _data(chronicle: Chronicle) -> str:
+    columns, rows = trial_table(chronicle)
+    used = [n for n in range(len(columns)) if any(row[n] not in (None, "") for row in rows)]
+    table = [[_cell(row[n]) for n in used[:_MOST_COLUMNS]] for row in [columns, *rows]]
+    data = {"figures": figures(chronicle), "columns": table[0], "rows": table[1:]}
+    return msgspec.json.encode(data).decode().replace("<", "\\u003c")  # no text can end the tag
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return printable(shorten(value, _LONGEST_CELL))
+    if isinstance(value, int) and abs(value) > 2**53:  # JavaScript would round it
+        return str(value)
+    return json_safe(value)
