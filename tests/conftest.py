@@ -5,6 +5,7 @@ import fake_gpu
 import pytest
 from hypothesis import settings
 from lab import ROOT, START_METHODS, Lab
+from postgres_server import Postgres, find_pg_ctl
 
 from gpusched._gpus.discovery import discover
 from gpusched._gpus.probe import Probe
@@ -45,3 +46,13 @@ def real_gpu():
             return discover(Settings(gpus=1), probe).chosen[0]
         except SetupError as error:
             pytest.skip(f"needs a real GPU: {error}")
+
+
+@pytest.fixture
+def postgres():
+    pytest.importorskip("psycopg2")
+    if not find_pg_ctl():
+        pytest.skip("needs a PostgreSQL server (pg_ctl)")
+    with closing(Postgres()) as server:
+        server.start()
+        yield server

@@ -160,6 +160,9 @@ class Lab:
     def wait_for_file(self, name):
         return wait_for(lambda: next(self.path.glob(name), None))
 
+    def wait_for_event(self, kind):
+        wait_for(lambda: f'"type":"{kind}"' in (self.folder / "events.jsonl").read_text())
+
     def processes(self):
         """All that this lab has started, and their descendants, that are alive."""
         found = []

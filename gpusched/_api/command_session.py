@@ -12,7 +12,7 @@ from gpusched._record.folder import RunFolder, new_folder
 from gpusched._values.context import assignment
 from gpusched._values.errors import SetupError
 from gpusched._values.events import Invocation
-from gpusched._values.settings import Settings, parse_settings
+from gpusched._values.settings import BUDGET, Settings, parse_settings
 from gpusched._values.study_flags import STUDY_FLAGS, parse_study_flags
 from gpusched._values.text import Secrets
 from gpusched._worker.reentry import ADVICE
@@ -29,8 +29,12 @@ class CommandSession(Session):
         self.study_flags = parse_study_flags(flags)
         if self.settings.run_dir:  # the script may change the working folder
             self.flags["run_dir"] = self.settings.run_dir
-        self._invocation = invocation
         self.root = RunFolder(self.settings.run_dir) if self.settings.run_dir else None
+        self._invocation = invocation
+        if self.root and self.settings.resume and (header := self.root.summary().header):
+            # An earlier resume, or `control`, may have changed the budget since it was typed.
+            first = header.invocation.flags if header.invocation else {}
+            self.keeps_recorded_budget = all(flags.get(name) == first.get(name) for name in BUDGET)
 
     def invocation(self) -> Invocation:
         hide, typed = Secrets(os.environ).hide, self._invocation

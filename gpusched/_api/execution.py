@@ -32,7 +32,7 @@ from gpusched._study.factory import directions_of, seed_sampler
 from gpusched._study.watched import WatchedStorage, storage_label
 from gpusched._values import events as ev
 from gpusched._values.errors import GpuschedError, SetupError, one_line
-from gpusched._values.settings import Settings
+from gpusched._values.settings import BUDGET, Settings
 from gpusched._views.live import open_views
 from gpusched._worker.frameworks import cpu_only_builds, cpu_only_warning
 from gpusched._worker.modules import is_library_file
@@ -81,10 +81,13 @@ class Execution:
 
     def _with_recorded_budget(self, standing: Standing) -> Settings:
         settings = self._settings
-        budget = ("n_trials", "total_trials", "timeout")
-        if standing.earlier is None or any(getattr(settings, n) is not None for n in budget):
+        given = any(getattr(settings, name) is not None for name in BUDGET)
+        if standing.earlier is None or (given and not self._session.keeps_recorded_budget):
             return settings
-        recorded = {name: getattr(standing.earlier.started, name) for name in budget}
+        start, steered = standing.earlier.started, standing.earlier.steered
+        recorded = {name: getattr(start, name) for name in BUDGET}
+        if steered and steered.time >= start.time:
+            recorded["n_trials"] = steered.n_trials
         return dataclasses.replace(settings, **recorded)
 
     def close(self) -> None:

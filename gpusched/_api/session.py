@@ -44,6 +44,7 @@ class Session:
     _studies: int = 0
 
     raises_if_all_fail = True
+    keeps_recorded_budget = False
 
     def invocation(self) -> Invocation | None:
         """None where there is no script to run again, as in a notebook."""

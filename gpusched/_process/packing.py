@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import marshal
 import mmap
 import os
 import pickle
@@ -77,6 +78,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.main_names[name] = value
         elif isinstance(value, CodeType):
             self.modules.update(dict.fromkeys(modules_named_by(names_in(value))))
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name
         elif reduced := self._shareable(value):
             return reduced
         return super().reducer_override(value)

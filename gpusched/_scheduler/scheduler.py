@@ -142,9 +142,8 @@ class Scheduler:
     async def _dispatch(self, trials: TaskGroup) -> None:
         while not (self.ending.error or self.ending.interrupted):
             changed = self._pool.changed.next_ring()
-            spent = self.course.draining or not (
-                self._budget_left() or self._services.study.has_replacements
-            )
+            has_work = self._services.study.may_have_work(self._budget_left())
+            spent = self.course.draining or not has_work
             holding = spent or self._waiting or self.course.paused
             lease = None if holding else self._pool.take(Request())
             answer = await self._ask(lease) if lease else Supply.SPENT if spent else None

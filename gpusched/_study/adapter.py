@@ -55,6 +55,7 @@ class StudyAdapter:
         self._last_served: int | None = None
         self._cleanup = ExitStack()
         self._began = time.monotonic()
+        self._stopped = False
         self.in_users_code = False
         self.size = 0
 
@@ -92,9 +93,10 @@ class StudyAdapter:
             self.size = len(self._study.get_trials(deepcopy=False))
         self._cleanup.close()
 
-    @property
-    def has_replacements(self) -> bool:
-        return bool(self._redo)
+    def may_have_work(self, budget_left: bool) -> bool:
+        """From any thread, without the storage."""
+        may_be_new = budget_left and not self._recorder.summary.calls[-1].stopped
+        return not self._stopped and (may_be_new or bool(self._redo))
 
     def sync(self) -> None:
         """From any thread."""
@@ -107,12 +109,10 @@ class StudyAdapter:
 
     def ask(self, budget_left: bool) -> int | Supply:
         """A new trial's number, or why there is none. Replacements come first and are free."""
-        if self._study._stop_flag:
+        if not self.may_have_work(budget_left):
             return Supply.SPENT
         if self._redo:
             return self._admit(self._ledger.open_replacement(self._redo.popleft()))
-        if not budget_left or self._recorder.summary.calls[-1].stopped:
-            return Supply.SPENT
         self._heartbeat.sweep()
         total = self._settings.total_trials
         if total is not None and marks.counted_trials(self._study.get_trials(False)) >= total:
@@ -158,7 +158,7 @@ class StudyAdapter:
         unexpected = outcome.cause is not None and not outcome.caught
         with self._forgiving(unexpected):
             try:
-                with self._sampling():
+                with self._users_code(), self._sampling():
                     frozen = self._ledger.close(trial._trial_id, number, outcome)
             finally:
                 del self._running[number]
@@ -190,7 +190,8 @@ class StudyAdapter:
             yield
         finally:
             self.in_users_code = False
-            if self._study._stop_flag and not self._recorder.summary.calls[-1].stopped:
+            if self._study._stop_flag and not self._stopped:
+                self._stopped = True
                 self._recorder.write(StudyStopped())
 
     @contextmanager

@@ -24,6 +24,12 @@ class Ledger:
         shared = not is_in_memory(study._storage)
         self._owner = {marks.OWNER: marks.owner_mark(self.run_id)} if shared else {}
 
+    def all_trials(self) -> list[FrozenTrial]:
+        """By number, with those that are hidden from the sampler."""
+        storage: Any = self.study._storage
+        trials: list[FrozenTrial] = storage.every_trial(self.study._study_id, deepcopy=False)
+        return trials
+
     def open_new(self) -> optuna.Trial:
         """`study.ask`, but the trial bears its owner's mark from the moment that it exists."""
         trial_id = self.study._pop_waiting_trial_id()

@@ -32,9 +32,9 @@ def recover(ledger: Ledger, rerun_failed: bool) -> list[FrozenTrial]:
     """Close this run's open trials. Returns those that must run again."""
     study, summary = ledger.study, ledger.recorder.summary
     in_memory = is_in_memory(study._storage)
-    while in_memory and max(summary.trials, default=-1) >= len(study.get_trials(deepcopy=False)):
+    while in_memory and max(summary.trials, default=-1) >= len(ledger.all_trials()):
         study._storage.create_new_trial(study._study_id)  # the mirror lost its end to a full disk
-    for frozen in study.get_trials(deepcopy=False):
+    for frozen in ledger.all_trials():
         unlogged = in_memory and frozen.state == TrialState.RUNNING
         is_ours = unlogged or marks.run_of(frozen) == ledger.run_id
         if is_ours and frozen.number not in summary.trials and frozen.state != TrialState.WAITING:
@@ -42,7 +42,7 @@ def recover(ledger: Ledger, rerun_failed: bool) -> list[FrozenTrial]:
             ledger.recorder.write(TrialStarted(frozen.number, replaces))
         if frozen.number in summary.trials:
             _settle(ledger, frozen)
-    trials = study.get_trials(deepcopy=False)
+    trials = ledger.all_trials()
     retried = {number for t in trials for number in t.system_attrs.get("retry_history", ())}
     return [
         trials[trial.number]

@@ -20,13 +20,13 @@ class WatchedStorage:
     def __init__(self, storage: BaseStorage, interceptor: Interceptor) -> None:
         self.real = storage
         self.hidden: Callable[[FrozenTrial], bool] | None = None
-        self._all_trials = partial(interceptor, "get_all_trials")
+        self.every_trial = partial(interceptor, "get_all_trials")
         for name in (STORAGE_METHODS - {"get_all_trials"}) | {"_get_stale_trial_ids"}:
             if hasattr(storage, name):
                 setattr(self, name, partial(interceptor, name))
 
     def get_all_trials(self, *args: object, **kwargs: object) -> list[FrozenTrial]:
-        trials: list[FrozenTrial] = self._all_trials(*args, **kwargs)
+        trials: list[FrozenTrial] = self.every_trial(*args, **kwargs)
         return [trial for trial in trials if not self.hidden(trial)] if self.hidden else trials
 
     @property  # type: ignore[misc]

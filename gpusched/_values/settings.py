@@ -13,6 +13,7 @@ from gpusched._values.errors import SetupError
 from gpusched._values.units import GpuChoice, parse_count, parse_duration, parse_gpus, parse_size
 
 MAX_SLOTS = 1024
+BUDGET = ("n_trials", "total_trials", "timeout")
 
 StartMethod = Literal["auto", "fork", "forkserver", "spawn"]
 Duration = float | str | timedelta

@@ -1,0 +1,45 @@
+"""A private PostgreSQL server on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+
+def find_pg_ctl():
+    installed = sorted(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"))
+    return shutil.which("pg_ctl") or (installed[-1] if installed else None)
+
+
+class Postgres:
+    password = "correct-horse"
+
+    def __init__(self):
+        self._folder = Path(tempfile.mkdtemp(prefix="postgres-"))
+        self._user = "nobody" if os.geteuid() == 0 else None  # the server refuses to be root
+        (self._folder / "password").write_text(self.password)
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self._port = probe.getsockname()[1]
+        self.url = f"postgresql+psycopg2://me:{self.password}@127.0.0.1:{self._port}/postgres"
+        self._control("initdb", "-o", "-U me -A password --pwfile password --no-sync -E UTF8")
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self._port} -k {self._folder} -c fsync=off"
+        self._control("start", "-l", "log", "-o", options)
+
+    def stop(self):
+        self._control("stop", "-m", "fast")
+
+    def close(self):
+        if (self._folder / "data" / "postmaster.pid").exists():
+            self.stop()
+        shutil.rmtree(self._folder)
+
+    def _control(self, *words):
+        command = [find_pg_ctl(), "-D", "data", "-s", *words]
+        subprocess.run(command, cwd=self._folder, user=self._user, check=True)

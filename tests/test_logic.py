@@ -1,0 +1,118 @@
+"""Decisions that need no process."""
+
+import fake_gpu
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpusched._logic import mask
+from gpusched._logic.diagnosis import Halt, blames_gpu, conclude
+from gpusched._logic.retention import beyond_best
+from gpusched._logic.summary import TrialSummary
+from gpusched._values.devices import Gpu
+from gpusched._values.messages import Ended, Result
+from gpusched._values.outcome import Outcome, failure
+from gpusched._values.text import Secrets, printable
+
+
+def diagnosed(error):
+    return conclude(Result(failure("exception", error), 0, error), Ended(0), None, None)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
+        "torch.AcceleratorError: CUDA error: out of memory",
+        "ResourceExhaustedError: Graph execution error:\n\nOOM when allocating tensor with shape[9]"
+        " on /job:localhost/replica:0/task:0/device:GPU:0 by allocator GPU_0_bfc",
+        "jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate",
+        "cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 8,000 bytes",
+        "xgboost.core.XGBoostError: Memory allocation error on worker 0: std::bad_alloc: "
+        "cudaErrorMemoryAllocation: out of memory",
+        "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate",
+    ],
+)
+def test_running_out_of_gpu_memory_is_recognised(error):
+    assert diagnosed(error).cause == "gpu-oom"
+    assert not blames_gpu(diagnosed(error))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "RuntimeError: DefaultCPUAllocator: can't allocate memory",
+        "MemoryError",
+        "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 7 TiB",
+        "ResourceExhaustedError: OOM when allocating tensor on /device:CPU:0 by allocator cpu",
+    ],
+)
+def test_host_memory_is_not_taken_for_gpu_memory(error):
+    assert diagnosed(error).cause == "host-oom"
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        ("RuntimeError: CUDA error: invalid device ordinal", "cuda:0"),
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_NOT_INITIALIZED", "cuDNN could not start"),
+        ("ModuleNotFoundError: No module named 'timm'", "gpusched doctor"),
+        ("OSError: [Errno 28] No space left on device", "disk is full"),
+    ],
+)
+def test_known_causes_come_with_advice(error, advice):
+    assert advice in diagnosed(error).advice
+
+
+def test_a_result_counts_only_if_it_came_before_the_end_was_ordered():
+    done = Outcome("COMPLETE", (1.0,))
+    assert conclude(Result(done, at=4), Ended(0, timed_out_at=5), None, 1) == done
+    assert conclude(Result(done, at=6), Ended(0, timed_out_at=5), None, 1).cause == "timeout"
+    assert conclude(Result(done, at=6), Ended(0), Halt("stalled", "", 5), None).cause == "stalled"
+
+
+@pytest.mark.parametrize(
+    ("oom_killed", "cause", "words"),
+    [
+        (True, "host-oom", "SIGKILL from"),
+        (False, "signal", "not from"),
+        (None, "signal", "possibly"),
+    ],
+)
+def test_a_kill_is_laid_to_the_kernel_only_where_that_is_known(oom_killed, cause, words):
+    outcome = conclude(None, Ended(-9, oom_killed=oom_killed), None, None)
+    assert outcome.cause == cause and words in outcome.message
+
+
+@given(st.lists(st.sampled_from(["0", "1", "2", " 3", "4", "-1", "x", "1gpu2", ""]), max_size=5))
+def test_masks_are_read_as_the_stand_in_driver_reads_them(tmp_path_factory, entries):
+    state = tmp_path_factory.getbasetemp() / "mask-state"
+    gpus = [Gpu(i, g.uuid) for i, g in enumerate(fake_gpu.write_state(state, [fake_gpu.Gpu()] * 4))]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FAKE_NVML_STATE", str(state))
+        patch.setenv("CUDA_VISIBLE_DEVICES", ",".join(entries))
+        assert [gpu.uuid for gpu in mask.visible(gpus, ",".join(entries))] == fake_gpu.visible()
+
+
+def test_checkpoints_of_dominated_and_pruned_trials_go_first():
+    rows = [("COMPLETE", (1, 1)), ("COMPLETE", (2, 9)), ("COMPLETE", (3, 2)), ("PRUNED", (0, 99))]
+    trials = [TrialSummary(n, 0, state=state, values=v) for n, (state, v) in enumerate(rows)]
+    assert beyond_best(trials, 2, ["minimize", "maximize"]) == [2, 3]
+
+
+def test_secrets_are_told_from_ordinary_variables():
+    secrets = Secrets(
+        {
+            "HF_TOKEN": "hf_abcdefgh",
+            "DB": "postgresql://me:p4ssw0rd!@db/x",
+            "SSH_AUTH_SOCK": "/tmp/ssh-agent",
+            "TOKENIZERS_PARALLELISM": "disabled",
+        }
+    )
+    hidden = secrets.hide("hf_abcdefgh p4ssw0rd! /tmp/ssh-agent disabled mysql://u:x@h")
+    assert hidden == "[secret:HF_TOKEN] *** /tmp/ssh-agent disabled mysql://u:***@h"
+    assert secrets.restore("--key=[secret:HF_TOKEN]") == "--key=hf_abcdefgh"
+
+
+def test_text_cannot_steer_a_terminal():
+    assert printable("é\x1b[2J\x07\rok\n") == "é\\x1b[2J\\x07\\rok\n"

@@ -1,0 +1,137 @@
+"""What `auto` chooses, what templates learn, and what reaches a new interpreter."""
+
+import pytest
+
+SIMPLE = "optuna.create_study().optimize(lambda trial: 0, 1)\n"
+
+
+@pytest.mark.parametrize(
+    ("top_level", "reason"),
+    [
+        ("import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)", "CUDA has been started"),
+        (
+            "import threading\n"
+            "threading.Thread(target=time.sleep, args=[600], name='loader', daemon=True).start()",
+            "this process runs another thread (loader)",
+        ),
+        (
+            "import ctypes; c = ctypes.CDLL(None)\n"
+            "c.pthread_create(ctypes.byref(ctypes.c_ulong()), None, c.pause, None)",
+            "this process runs another thread (python",
+        ),
+        ("import ctypes; ctypes.CDLL('libcuda.so.1')", None),
+        ("import tqdm; list(tqdm.tqdm(range(3)))", None),
+        ("import numpy; numpy.ones((500, 500)) @ numpy.ones((500, 500))", None),
+    ],
+)
+def test_auto_forks_only_where_that_is_safe(lab, top_level, reason):
+    (gpu,) = lab.machine(1)
+    source = f"""{top_level}
+def objective(trial):
+    import ctypes, fake_gpu
+    assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 3
+    print(*fake_gpu.visible())
+    return 0
+"""
+    job = lab.run(source, "--trials", 1)
+    assert (f"forkserver, not fork: {reason}" if reason else "start method: fork)") in job.err
+    assert lab.log(0, "output.log") == f"{gpu.uuid}\n"
+
+
+def test_a_forced_fork_is_refused_once_cuda_has_started(lab):
+    lab.machine(1)
+    source = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)\n" + SIMPLE
+    assert "cannot be fork" in lab.run(source, "--start-method", "fork", status=2).err
+
+
+def imports_of(lab, name):
+    return len((lab.path / f"{name}.imports").read_text())
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_late_imports_are_learned_unless_that_could_change_a_result(lab, method):
+    lab.machine(1)
+    counts = "open(f'{__name__}.imports', 'a').write('.')\n"
+    for name, body in [
+        ("harmless", ""),
+        ("starts_cuda", "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"),
+        ("configured", "import os; BACKEND = os.environ.get('BACKEND')"),
+    ]:
+        lab.write(counts + body, f"site-packages/{name}.py", prelude="")
+    lab.write(counts, "own.py", prelude="")
+    source = """
+    sys.path.append(os.path.abspath("site-packages"))
+
+    def objective(trial):
+        import ctypes
+        assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 3
+        import starts_cuda, harmless, own
+        os.environ["BACKEND"] = "jax"
+        import configured
+        assert configured.BACKEND == "jax"
+        return 0
+    """
+    job = lab.run(source, "--trials", 6, "--start-method", method)
+    assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 6
+    assert imports_of(lab, "harmless") == 2  # the first trial, then the template
+    assert imports_of(lab, "own") == imports_of(lab, "configured") == 6
+    assert "Each trial imports starts_cuda itself" in job.err
+
+
+UNPICKLABLE = """
+import threading
+
+class Trainer:
+    def __init__(self):
+        self.parts = {"lock": threading.Lock()}
+
+trainer = Trainer()
+
+def helper():
+    return len(trainer.parts)
+
+def objective(trial):
+    return helper()
+"""
+
+
+def test_an_unpicklable_capture_works_under_fork(lab):
+    lab.run(UNPICKLABLE, "--cpu-slots", 1, "--trials", 1)
+    assert lab.study().best_value == 1
+
+
+def test_an_unpicklable_capture_is_named_once_before_any_trial(lab):
+    thread = "threading.Thread(target=time.sleep, args=[600], name='loader', daemon=True).start()"
+    job = lab.run(UNPICKLABLE + thread, "--cpu-slots", 1, "--trials", 5, status=2)
+    assert job.err.count("`trainer.parts['lock']` cannot be pickled") == 1
+    assert "another thread (loader)" in job.err and "inside the objective" in job.err
+    assert not (lab.path / "gpusched-runs").exists()
+
+
+def test_what_an_own_module_cannot_send_is_named(lab):
+    lab.write("import threading\nLOCK, SIZE = threading.Lock(), 1", "cfg.py", prelude="")
+    source = "import cfg\ncfg.SIZE = 4\ndef objective(trial):\n    return cfg.SIZE"
+    job = lab.run(source, "--cpu-slots", 1, "--trials", 1, "--start-method", "forkserver")
+    assert "cfg.LOCK" in job.err and lab.study().best_value == 4
+
+
+def test_large_data_is_sent_at_most_once_and_each_trial_has_its_own_view(lab, method):
+    source = """
+    import numpy
+
+    class Data:
+        def __getstate__(self):
+            print("pickled")
+            return vars(self)
+
+    data = Data()
+    data.whole = numpy.ones(2**22)
+    data.strided = numpy.ones((2**16, 2))[:, 0]
+
+    def objective(trial):
+        data.whole[0] += 1
+        return data.whole.sum() + data.strided.sum()
+    """
+    job = lab.run(source, "--cpu-slots", 2, "--trials", 3, "--start-method", method)
+    assert job.out == ("" if method == "fork" else "pickled\n")
+    assert [trial["values"] for trial in lab.trials()] == [[2**22 + 1 + 2**16]] * 3
