@@ -150,6 +150,10 @@ def test_timeout_starts_no_trial_once_it_has_passed(optimize):
     assert len(study.trials) <= 1
 
 
+def excess(trial):
+    return [trial.user_attrs["excess"]]
+
+
 def test_the_whole_interface_of_a_trial_works(optimize, tmp_path):
     store = optuna.artifacts.FileSystemArtifactStore(tmp_path)
 
@@ -169,7 +173,7 @@ def test_the_whole_interface_of_a_trial_works(optimize, tmp_path):
         (tmp_path / "saved").write_bytes(pickle.dumps(trial.study))
         return -x
 
-    sampler = samplers.TPESampler(constraints_func=lambda trial: [trial.user_attrs["excess"]])
+    sampler = samplers.TPESampler(constraints_func=excess)
     study = optuna.create_study(sampler=sampler)
     for x in (0.25, 0.75):
         study.enqueue_trial({"x": x})

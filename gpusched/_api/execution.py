@@ -84,10 +84,10 @@ class Execution:
         given = any(getattr(settings, name) is not None for name in BUDGET)
         if standing.earlier is None or (given and not self._session.keeps_recorded_budget):
             return settings
-        start, steered = standing.earlier.started, standing.earlier.steered
+        start, steered = standing.earlier.started, standing.earlier.course
         recorded = {name: getattr(start, name) for name in BUDGET}
-        if steered and steered.time >= start.time:
-            recorded["n_trials"] = steered.n_trials
+        if steered and steered.n_trials is not None:
+            recorded |= {"n_trials": steered.n_trials, "total_trials": None}
         return dataclasses.replace(settings, **recorded)
 
     def close(self) -> None:

@@ -144,8 +144,8 @@ class Scheduler:
             changed = self._pool.changed.next_ring()
             has_work = self._services.study.may_have_work(self._budget_left())
             spent = self.course.draining or not has_work
-            holding = spent or self._waiting or self.course.paused
-            lease = None if holding else self._pool.take(Request())
+            holding = spent or self.course.paused
+            lease = None if holding else self._pool.take(Request(), self._waiting)
             answer = await self._ask(lease) if lease else Supply.SPENT if spent else None
             if lease and isinstance(answer, int):
                 self._open_trials += 1
@@ -259,7 +259,8 @@ class Scheduler:
         try:
             while self.ending.halt is None:
                 changed = self._pool.changed.next_ring()
-                if self._waiting[0] is request and (lease := self._pool.take(request)):
+                older = list(self._waiting)[: self._waiting.index(request)]
+                if lease := self._pool.take(request, older):
                     return lease
                 await changed.wait()
             return None

@@ -114,7 +114,8 @@ class StudyAdapter:
         if self._redo:
             return self._admit(self._ledger.open_replacement(self._redo.popleft()))
         self._heartbeat.sweep()
-        total = self._settings.total_trials
+        course = self._recorder.summary.calls[-1].course  # a steered budget replaces the total
+        total = None if course and course.n_trials is not None else self._settings.total_trials
         if total is not None and marks.counted_trials(self._study.get_trials(False)) >= total:
             return Supply.SPENT
         if (state := supply(self._study, self._running.keys())) is not Supply.READY:
