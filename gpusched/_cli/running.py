@@ -6,7 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+from gpusched._cli.commands import queue, sweep
 from gpusched._cli.options import FolderArgument, TrialArgument, with_run_options
+from gpusched._cli.programs import run_program, start_program
 from gpusched._values.errors import SetupError
 from gpusched._values.settings import FLAGS
 from gpusched._values.study_flags import STUDY_FLAGS
@@ -69,7 +71,6 @@ def replay(
     """Run one trial again in the foreground, leaving the study untouched."""
     from gpusched._api.again import recorded_invocation, root_of
     from gpusched._api.replay import ReplaySession
-    from gpusched._api.script import Script
     from gpusched._cli.exit_status import run_and_exit
     from gpusched._record.folder import find_folder
 
@@ -78,21 +79,12 @@ def replay(
     session = ReplaySession(typed, root, found, trial, debug)
 
     def program() -> None:
-        Script(session).run(typed)
+        run_program(typed, session)
         raise SetupError(f"The script ended before it came to the search that ran trial {trial}.")
 
     run_and_exit(program, session)
 
 
-def start_program(typed: Any, extra_flags: dict[str, Any]) -> None:
-    from gpusched._api.command_session import CommandSession
-    from gpusched._api.script import Script
-    from gpusched._cli.exit_status import run_and_exit
-
-    session = CommandSession(typed, typed.flags | extra_flags)
-    run_and_exit(lambda: Script(session).run(typed), session)
-
-
 def register(app: typer.Typer) -> None:
-    for command in (run, resume, replay):
+    for command in (run, sweep, queue, resume, replay):
         app.command()(command)

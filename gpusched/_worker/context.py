@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
+import warnings
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +14,8 @@ from types import FrameType
 from typing import Any, SupportsFloat, SupportsInt
 
 from gpusched._values.context import assignment
+
+REPORT_PIPE = "GPUSCHED_REPORT_PIPE"
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,27 @@ def current() -> TrialContext:
 
 
 def report(value: SupportsFloat, step: SupportsInt) -> None:
-    """Report the objective's value at a step, as ``trial.report`` does."""
-    if (given := assignment()) and given.address:
+    """Report the objective's value at a step, as ``trial.report`` does.
+
+    In a command that `gpusched sweep` runs, the last value is also the trial's result.
+    """
+    if pipe := os.environ.get(REPORT_PIPE):
+        rank = int(os.environ.get("LOCAL_RANK") or 0)
+        _write_line(pipe, f"{as_float(value)!r} {int(step)} {rank}\n")
+    elif (given := assignment()) and given.address:
         from gpusched._values.messages import Report
         from gpusched._worker.client import Client
 
         Client(given.address).post(Report(int(step), as_float(value)))
+
+
+def _write_line(pipe: str, line: str) -> None:
+    """One short write, which no other thread or rank can split."""
+    try:
+        with open(os.open(pipe, os.O_WRONLY), "wb", buffering=0) as file:
+            file.write(line.encode())
+    except OSError as error:
+        warnings.warn(f"gpusched.report cannot reach its trial: {error.strerror}", stacklevel=3)
 
 
 def log(step: SupportsInt, **metrics: SupportsFloat) -> None:

@@ -1,0 +1,45 @@
+"""`gpusched queue`: a study whose trials are all enqueued, one for each job."""
+
+import shutil
+import sys
+
+import optuna
+
+from gpusched._api.command_session import CommandSession
+from gpusched._api.inputs import lacks_password
+from gpusched._api.library import optimize
+from gpusched._api.session import use_session
+from gpusched._tasks.commands import JOB, QueuedJobs
+from gpusched._values.errors import SetupError
+from gpusched._values.events import Invocation
+from gpusched._values.units import counted
+from gpusched._views.console import say
+
+
+def run_queue(typed: Invocation, session: CommandSession) -> None:
+    """The invocation's arguments are the jobs, so a resume needs no file."""
+    jobs, settings = typed.args, session.settings
+    if settings.n_trials is not None or settings.total_trials is not None or settings.prune_on:
+        raise SetupError("A queue runs all its jobs: it has no --trials and no --prune-on.")
+    session.check_early()
+    use_session(session)
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = optuna.create_study(
+        study_name="queue",
+        sampler=optuna.samplers.RandomSampler(),
+        pruner=optuna.pruners.NopPruner(),
+    )
+    for number in range(1, len(jobs) + 1):
+        study.enqueue_trial({JOB: number})
+    withheld = (n for n, job in enumerate(jobs, 1) if settings.resume and lacks_password(job))
+    shell = shutil.which("bash") or "/bin/sh"
+    objective = QueuedJobs(jobs, shell, settings.grace, frozenset(withheld))
+    optimize(
+        study, objective, len(jobs), max_failures=None if "max_failures" in session.flags else 0
+    )
+    assert session.root
+    trials = [t for t in session.root.summary().trials.values() if t.replaced_by is None]
+    if (left := len(jobs) - len(trials)) > 0:
+        say([f"{counted(left, 'job')} did not start. `gpusched resume` runs what is left."])
+    if any(trial.state == "FAIL" for trial in trials):
+        sys.exit(1)

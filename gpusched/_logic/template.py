@@ -1,0 +1,112 @@
+"""A sweep's command with its placeholders, and the arguments that one trial makes of it."""
+
+import difflib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpusched._values.errors import SetupError
+from gpusched._values.space import Parameter, Value
+
+TRIAL_FACTS = ("trial_dir", "checkpoint_dir", "trial_number")
+JSON_FILE = "${args_json_file}"
+
+_JSON = "${args_json}"
+_ARGS, _NO_HYPHENS, _NO_BOOLEANS = "${args}", "${args_no_hyphens}", "${args_no_boolean_flags}"
+_LISTS = (_ARGS, _NO_HYPHENS, _NO_BOOLEANS)
+_BRACES = re.compile(r"\{\{(?P<escaped>[^\s{}]+)\}\}|(?P<dollar>\$)?\{(?P<name>[^\s{}]+)\}")
+_LOOKS_LIKE_NAME = re.compile(r"[^\W\d][\w./-]*")
+
+
+@dataclass(frozen=True)
+class Template:
+    words: tuple[str, ...]
+    parameters: tuple[Parameter, ...]
+
+    def check(self) -> None:
+        known = [*(parameter.name for parameter in self.parameters), *TRIAL_FACTS]
+        for name in self._placeholders():
+            stem, _, style = name.partition(":")
+            if stem in known and re.fullmatch(r"\.\d+[efg]|0?\d*d", style):
+                raise SetupError(
+                    f"The placeholder {{{name}}} can have no format: write {{{stem}}}."
+                )
+            if name not in known and _LOOKS_LIKE_NAME.fullmatch(name):
+                near = difflib.get_close_matches(name, known, n=1) or known[:20]
+                raise SetupError(
+                    f"The command has the unknown placeholder {{{name}}}. Did you mean "
+                    f"{' or '.join(f'{{{other}}}' for other in near)}? "
+                    f"To pass the braces on as they are, write {{{{{name}}}}}."
+                )
+
+    def _placeholders(self) -> list[str]:
+        found = (match for word in self.words for match in _BRACES.finditer(word))
+        return [match["name"] for match in found if match["name"] and not match["dollar"]]
+
+    def unused(self) -> list[str]:
+        """The parameters that the command has no place for."""
+        if any(word in _LISTS or _JSON in word or JSON_FILE in word for word in self.words):
+            return []
+        used = set(self._placeholders())
+        return [parameter.name for parameter in self.parameters if parameter.name not in used]
+
+    def with_all_appended(self) -> "Template":
+        return Template((*self.words, _ARGS), self.parameters)
+
+    def as_json(self, values: Mapping[str, Value]) -> str:
+        root: dict[str, Any] = {}
+        for parameter in self.parameters:
+            level = root
+            for key in parameter.path[:-1]:
+                level = level.setdefault(key, {})
+            level[parameter.path[-1]] = values[parameter.name].data
+        return json.dumps(root)
+
+    def fill(self, values: Mapping[str, Value], facts: Mapping[str, str]) -> list[str]:
+        """In one pass, so that braces in a value are never taken for a placeholder."""
+        texts = {**facts, **{name: value.text for name, value in values.items()}}
+
+        def filled(match: re.Match[str]) -> str:
+            if name := match["escaped"]:
+                is_name = name in texts or _LOOKS_LIKE_NAME.fullmatch(name)
+                return f"{{{name}}}" if is_name else match[0]
+            if match[0] == _JSON:
+                return self.as_json(values)
+            return texts.get(match[0] if match["dollar"] else match["name"], match[0])
+
+        arguments = []
+        for word in self.words:
+            arguments += _listed(word, values) if word in _LISTS else [_BRACES.sub(filled, word)]
+        return arguments
+
+
+def _listed(macro: str, values: Mapping[str, Value]) -> list[str]:
+    arguments = []
+    for name, value in values.items():
+        if macro != _NO_BOOLEANS or not isinstance(value.data, bool):
+            arguments.append(f"{'' if macro == _NO_HYPHENS else '--'}{name}={value.text}")
+        elif value.data:
+            arguments.append(f"--{name}")
+    return arguments
+
+
+def expand_fixed_macros(
+    words: Sequence[str], program: str | None, interpreter: str, environment: Mapping[str, str]
+) -> tuple[str, ...]:
+    """Those of a space file's macros that are the same for every trial."""
+    fixed = {"env": "/usr/bin/env", "interpreter": interpreter, "program": program}
+
+    def expanded(match: re.Match[str]) -> str:
+        value = environment.get(match[2]) if match[2] else fixed[match[1]]
+        if value is None:
+            lack = f"{match[2]} is not set" if match[2] else "the file names no program"
+            raise SetupError(f"The space file's command has {match[0]}, but {lack}.")
+        return value
+
+    macro = re.compile(r"\$\{(?:(env|interpreter|program)|envvar:(\w+))\}")
+    for word in words:
+        if word.startswith("${args") and word not in (*_LISTS, _JSON, JSON_FILE):
+            raise SetupError(f"The space file's command has the unsupported macro {word}.")
+    return tuple(macro.sub(expanded, word) for word in words)

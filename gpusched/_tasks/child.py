@@ -1,0 +1,141 @@
+"""Runs a command as the child of a trial's process, and passes its output on as it comes."""
+
+import faulthandler
+import os
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Protocol
+
+from gpusched._worker import tree
+from gpusched._worker.context import REPORT_PIPE
+from gpusched._worker.keeper import DUMP_SIGNAL
+
+REPORT_DESCRIPTOR = 3  # sh can redirect to one digit only
+
+_READ_SIZE = 2**16
+_LAST_OUTPUT_WAIT = 0.5  # a `tee` may still be writing when the command has ended
+_KILL_WAIT = 1.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Watcher(Protocol):
+    def on_output(self, data: bytes) -> None: ...
+
+    def on_report(self, data: bytes) -> None: ...
+
+    def next_look(self) -> float:
+        """When `wants_end` is to be asked even if nothing happens, on the monotonic clock."""
+
+    def wants_end(self) -> bool: ...
+
+
+class CannotStart(Exception):
+    """The command never ran."""
+
+
+class Child:
+    def __init__(self, watcher: Watcher, grace: float, kept: bool) -> None:
+        """`kept`: under a keeper, which signals the whole tree. A replay is not."""
+        self._watcher, self._grace, self._kept = watcher, grace, kept
+        self._status: int | None = None
+        self._stopped_by: int | None = None
+        self._any_left = True
+
+    def run(self, arguments: Sequence[str], environment: Mapping[str, str]) -> int | None:
+        """The exit code, negative for a signal; None if the watcher had the command ended."""
+        with ExitStack() as cleanup:
+            self._signals = cleanup.enter_context(closing(tree.ChildSignals()))
+            tree.adopt_orphans()
+            if self._kept:
+                faulthandler.unregister(DUMP_SIGNAL)  # this process's stack would explain nothing
+                for number in _STOP_SIGNALS:
+                    cleanup.callback(signal.signal, number, signal.signal(number, self._note))
+            self._start(arguments, environment, cleanup)
+            try:
+                status = self._follow()
+            except BaseException:
+                self._end_tree()
+                raise
+            if status is None or (self._any_left and not self._kept):
+                self._end_tree()
+        if self._stopped_by:  # no result, whatever the command made of the signal
+            signal.signal(self._stopped_by, signal.SIG_DFL)
+            signal.raise_signal(self._stopped_by)
+        return status
+
+    def _note(self, number: int, frame: object) -> None:
+        self._stopped_by = number
+
+    def _start(self, arguments: Sequence[str], given: Mapping[str, str], keep: ExitStack) -> None:
+        (self._output, output), (self._reports, reports) = os.pipe(), os.pipe()
+        self._reading = {self._output, self._reports}
+        for descriptor in (self._output, self._reports, reports):
+            keep.callback(os.close, descriptor)
+        own = {
+            "GPUSCHED_REPORT_FD": str(REPORT_DESCRIPTOR),
+            REPORT_PIPE: f"/proc/{os.getpid()}/fd/{reports}",  # launchers pass no descriptors on
+        }
+        moves = [(output, 1), (output, 2), (reports, REPORT_DESCRIPTOR)]
+        try:
+            self._pid = os.posix_spawnp(
+                arguments[0],
+                list(arguments),
+                {**given, **own},
+                file_actions=[(os.POSIX_SPAWN_DUP2, *move) for move in moves],
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, DUMP_SIGNAL),  # which we ignore
+            )
+        except (OSError, ValueError) as error:
+            raise CannotStart(getattr(error, "strerror", None) or error) from None
+        finally:
+            os.close(output)
+
+    def _follow(self) -> int | None:
+        while self._status is None and not self._stopped_by:
+            if self._watcher.wants_end():
+                return None
+            self._serve(self._watcher.next_look())
+        deadline = time.monotonic() + _LAST_OUTPUT_WAIT
+        while self._output in self._reading and time.monotonic() < deadline:
+            self._serve(deadline)
+        self._serve(0)  # what is left in the pipes fits one read each
+        if self._kept and any(self._status in (-n, 128 + n) for n in _STOP_SIGNALS):
+            time.sleep(0.2)  # a signal to the whole job can reach the command before us
+        return None if self._stopped_by else self._status
+
+    def _end_tree(self) -> None:
+        """Waits for every descendant: a shell dies at once, and its child needs the grace."""
+        if not self._stopped_by:  # or the sender has seen to it; a second TERM could do harm
+            processes = tree.descendants()
+            tree.send(processes, signal.SIGTERM)
+            tree.send(processes, signal.SIGCONT)
+        kill_at = time.monotonic() + self._grace
+        while self._any_left and (now := time.monotonic()) < kill_at + _KILL_WAIT:
+            if now >= kill_at:
+                tree.send(tree.descendants(), signal.SIGKILL)
+            self._serve(max(kill_at, now + 0.05), watched=False)
+        self._serve(0, watched=False)
+
+    def _serve(self, until: float, watched: bool = True) -> None:
+        wait = min(max(until - time.monotonic(), 0), 60)
+        ready = self._signals.wait(self._reading, wait) & self._reading
+        if self._reports in ready:
+            data = os.read(self._reports, _READ_SIZE)
+            if watched:
+                self._watcher.on_report(data)
+        if self._output in ready:
+            if data := os.read(self._output, _READ_SIZE):
+                _pass_on(data)
+                if watched:
+                    self._watcher.on_output(data)
+            else:
+                self._reading.remove(self._output)
+        ended, self._any_left = tree.reap()
+        self._status = ended.get(self._pid, self._status)
+
+
+def _pass_on(data: bytes) -> None:
+    left = memoryview(data)
+    while left:
+        left = left[os.write(1, left) :]

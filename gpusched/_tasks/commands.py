@@ -1,0 +1,144 @@
+"""Commands as objectives. They run in the trial's process, like any other."""
+
+import math
+import os
+import shlex
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import optuna
+
+from gpusched._logic.diagnosis import signal_name
+from gpusched._logic.distributions import multiple
+from gpusched._logic.scanning import Metric
+from gpusched._logic.template import JSON_FILE, TRIAL_FACTS, Template
+from gpusched._tasks.child import REPORT_DESCRIPTOR, CannotStart, Child
+from gpusched._tasks.progress import Progress
+from gpusched._values.context import Assignment, assignment
+from gpusched._values.outcome import Cause, TrialFailure
+from gpusched._values.space import Choice, Distribution, Range, Rounded, Value
+from gpusched._values.text import Secrets, shorten
+from gpusched._worker.oom import oom_kills
+
+JOB = "job"
+
+
+@dataclass(frozen=True)
+class SweptCommand:
+    template: Template
+    metrics: tuple[Metric, ...]
+    grace: float
+
+    def __call__(self, trial: optuna.Trial) -> list[float]:
+        values = {p.name: _draw(trial, p.name, p.distribution) for p in self.template.parameters}
+        given = _given()
+        own = given.dir, given.checkpoint_dir, str(given.number)
+        facts = dict(zip(TRIAL_FACTS, own, strict=True))
+        if any(JSON_FILE in word for word in self.template.words):
+            path = Path(given.dir, "params.json")
+            path.write_text(self.template.as_json(values))
+            facts[JSON_FILE] = str(path)
+        arguments = self.template.fill(values, facts)
+        progress = Progress(trial, self.metrics)
+        _run(arguments, progress, self.grace, "the command")
+        results = []
+        for index, result in enumerate(progress.finish()):
+            metric = self.metrics[index] if self.metrics else None
+            if result is None:
+                raise _failure("bad-value", _missing(metric, progress), arguments)
+            if math.isnan(result):
+                what = metric.name if metric else "the metric"
+                raise _failure("bad-value", f"the last value of {what} was NaN", arguments)
+            results.append(result)
+        return results
+
+
+@dataclass(frozen=True)
+class QueuedJobs:
+    jobs: tuple[str, ...]
+    shell: str
+    grace: float
+    withheld: frozenset[int] = frozenset()  # their passwords were not recorded
+
+    def __call__(self, trial: optuna.Trial) -> float:
+        if JOB not in trial._fixed_params:  # the budget was raised; a job must never run twice
+            trial.study.stop()
+            raise optuna.TrialPruned("no job is left")
+        number = trial.suggest_int(JOB, 1, len(self.jobs))
+        job = self.jobs[number - 1]
+        name = f"`{shorten(Secrets(os.environ).hide(job), 120)}`"
+        if number in self.withheld:
+            advice = "which is never stored; queue it again, with the password in a variable"
+            raise TrialFailure("start-failed", f"{name} lacks its password, {advice}")
+        _run([self.shell, "-c", job], Progress(trial, ()), self.grace, name)
+        return 0.0
+
+
+def _given() -> Assignment:
+    given = assignment()
+    assert given is not None
+    return given
+
+
+def _draw(trial: optuna.Trial, name: str, distribution: Distribution) -> Value:
+    number: float
+    match distribution:
+        case Choice(options):
+            return options[trial.suggest_categorical(name, list(options))]
+        case Range(int(low), int(high), log, step):
+            number = trial.suggest_int(name, low, high, step=int(step or 1), log=log)
+        case Range(low, high, log, step):
+            number = trial.suggest_float(name, low, high, step=step, log=log)
+            if step:
+                number = multiple(round((number - low) / step), step, low)
+        case Rounded(drawn, unit):  # the study holds both the draw and what the command got
+            number = multiple(round(_draw(trial, f"{name}:unrounded", drawn).data / unit), unit)
+            return _draw(trial, name, Range(number, number))
+    return Value(number, str(number))
+
+
+def _environment(given: Assignment) -> dict[str, str]:
+    """torchrun takes its defaults from PET_ variables, and would ignore MASTER_PORT."""
+    defaults = {"PYTHONUNBUFFERED": "1"}
+    if "MASTER_PORT" in os.environ:
+        defaults["PET_MASTER_PORT"] = os.environ["MASTER_PORT"]
+    if given.gpus:
+        defaults["PET_NPROC_PER_NODE"] = str(len(given.gpus))
+    return defaults | dict(os.environ)
+
+
+def _run(arguments: Sequence[str], progress: Progress, grace: float, name: str) -> None:
+    """Returns only if the command succeeded."""
+    given, kills_before = _given(), oom_kills()
+    try:
+        child = Child(progress, grace, kept=bool(given.address))
+        status = child.run(arguments, _environment(given))
+    except CannotStart as reason:
+        message = f"could not start {arguments[0]}: {reason}"
+        raise _failure("start-failed", message, arguments) from None
+    if status is None:
+        raise optuna.TrialPruned
+    if status in (-signal.SIGKILL, 128 + signal.SIGKILL) and oom_kills() != kills_before:
+        message = f"{name} was killed by the kernel's out-of-memory (OOM) killer"
+        raise _failure("host-oom", message, arguments)
+    if status < 0:
+        raise _failure("signal", f"{name} was killed by {signal_name(-status)}", arguments)
+    if status > 0:
+        message = ": ".join([f"{name} exited with status {status}", *progress.last_lines(1)])
+        raise _failure("exit", message, arguments)
+
+
+def _missing(metric: Metric | None, progress: Progress) -> str:
+    reports = f"gpusched.report or a line on descriptor {REPORT_DESCRIPTOR}"
+    sought = f"{metric.sought}, and for {reports}" if metric else f"{reports} (no --metric given)"
+    lines = " | ".join(progress.last_lines(3))
+    seen = f"its last lines: {lines}" if lines else "it printed nothing"
+    parts = [f"the command ended without a metric: looked for {sought}", progress.bad_report, seen]
+    return "; ".join(filter(None, parts))
+
+
+def _failure(cause: Cause, message: str, arguments: Sequence[str]) -> TrialFailure:
+    command = shlex.join(Secrets(os.environ).hide(list(arguments)))
+    return TrialFailure(cause, message, f"Command: {shorten(command, 8000)}")

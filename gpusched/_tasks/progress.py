@@ -1,0 +1,114 @@
+"""What a command has made known so far; tells its trial, and asks whether to go on."""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from gpusched._logic.scanning import Lines, Metric, Reading, Scanner, parse_report, without_escapes
+from gpusched._values.text import Secrets
+
+EVERY_VALUE_UP_TO = 10_000
+
+_SLOW_PACE = 0.1  # between the values that are stored beyond that
+_ASK_EVERY = 0.05
+_LAST_WORDS = 0.25  # a command that ends this soon after a poor value has simply finished
+_TAIL = 2**14
+_LARGEST_STEP = 2**31 - 1  # a database's integer
+
+
+class _Series:
+    """The values from one source."""
+
+    def __init__(self) -> None:
+        self.value: float | None = None
+        self.step = -1
+
+    def add(self, reading: Reading) -> None:
+        is_given = reading.step is not None and 0 <= reading.step <= _LARGEST_STEP
+        self.value = reading.value
+        self.step = reading.step or 0 if is_given else min(self.step + 1, _LARGEST_STEP)
+
+
+class Progress:
+    def __init__(self, trial: Any, metrics: Sequence[Metric]) -> None:
+        self._trial = trial
+        self._printed = [(Scanner(metric), _Series()) for metric in metrics]
+        self._reported: dict[int, _Series] = {}  # by rank
+        self._output, self._reports = Lines(), Lines()
+        self._tail = b""
+        self._stored: set[int] = set()
+        self._store_at = self._ask_at = 0.0
+        self._has_news = False
+        self._end_at = math.inf
+        self.bad_report: str | None = None
+
+    def on_output(self, data: bytes) -> None:
+        self._tail = (self._tail + data[-_TAIL:])[-_TAIL:]
+        self._scan(data)
+
+    def _scan(self, data: bytes) -> None:
+        lines = without_escapes(self._output.feed(data)) if self._printed else b""
+        for scanner, series in self._printed:
+            for reading in scanner.scan(lines):
+                series.add(reading)
+                if not self._reported:
+                    self._store(series)
+
+    def on_report(self, data: bytes) -> None:
+        for line in filter(bytes.strip, self._reports.feed(data).splitlines()):
+            try:
+                reading, rank = parse_report(line)
+            except ValueError:
+                self._complain(line)
+                continue
+            if rank in self._reported or len(self._reported) < EVERY_VALUE_UP_TO:
+                self._reported.setdefault(rank, _Series()).add(reading)
+                if rank == 0:
+                    self._store(self._reported[0])
+
+    def _complain(self, line: bytes) -> None:
+        if self.bad_report is None:
+            text = Secrets(os.environ).hide(line.decode(errors="replace"))
+            self.bad_report = f"the report {text[:80]!r} is not VALUE or VALUE STEP"
+            print(f"gpusched: {self.bad_report}; such lines are skipped", file=sys.stderr)
+
+    def _store(self, series: _Series) -> None:
+        if len(self._printed) > 1 or series.step in self._stored:
+            return  # Optuna has no curves for several objectives, and keeps a step's first value
+        if self._end_at < math.inf:
+            self._end_at = 0  # it was not the last value
+            return
+        if len(self._stored) >= EVERY_VALUE_UP_TO:
+            if (now := time.monotonic()) < self._store_at:
+                return
+            self._store_at = now + _SLOW_PACE
+        self._stored.add(series.step)
+        self._trial.report(series.value, series.step)
+        self._has_news = True
+
+    def next_look(self) -> float:
+        return self._ask_at if self._has_news else self._end_at
+
+    def wants_end(self) -> bool:
+        if self._has_news and time.monotonic() >= self._ask_at:
+            self._has_news = False
+            if self._trial.should_prune():
+                self._end_at = time.monotonic() + _LAST_WORDS
+            self._ask_at = time.monotonic() + _ASK_EVERY
+        return time.monotonic() >= self._end_at
+
+    def finish(self) -> list[float | None]:
+        """The last value of each metric. What was reported goes before what was printed."""
+        self._scan(b"\n")
+        self.on_report(b"\n")
+        if self._reported and len(self._printed) <= 1:
+            return [self._reported[min(self._reported)].value]
+        return [series.value for _, series in self._printed] or [None]
+
+    def last_lines(self, count: int) -> list[str]:
+        text = Secrets(os.environ).hide(without_escapes(self._tail).decode(errors="replace"))
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
+        return [line if len(line) <= 200 else f"[...] {line[-200:]}" for line in lines[-count:]]

@@ -1,0 +1,75 @@
+"""`gpusched queue`, through real processes."""
+
+import shutil
+import signal
+
+import pytest
+from lab import ROOT, wait_for
+
+HOLD = "touch held; while [ ! -e go ]; do sleep 0.02; done"
+
+
+def done(lab):
+    return (lab.path / "done").read_text().split()
+
+
+def test_jobs_take_the_gpu_that_comes_free(lab):
+    lab.machine(2)
+    note = "echo $CUDA_VISIBLE_DEVICES >> done"
+    jobs = [f"{HOLD}; {note}", note, note, f"{note}; touch go"]
+    (lab.path / "jobs.txt").write_bytes("\r\n".join(["# é", "", *jobs]).encode("utf-8-sig"))
+    lab.cli("queue", "--gpus", 2, "jobs.txt")
+    *short, long = done(lab)
+    assert len(short) == 3 and len(set(short)) == 1 and long not in short
+
+
+def test_failures_stop_nothing_but_set_the_exit_status(lab):
+    jobs = "test -e mended\n" * 12 + "echo once >> done\n"
+    job = lab.cli("queue", "--cpu-slots", 1, "-", stdin=jobs, status=1)
+    assert "`test -e mended` exited with status 1" in job.err
+    assert [trial["state"] for trial in lab.trials()] == ["FAIL"] * 12 + ["COMPLETE"]
+    lab.cli("resume", status=1)
+    (lab.path / "mended").touch()
+    lab.cli("resume", "--rerun-failed")
+    assert done(lab) == ["once"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_resume_runs_what_is_left_of_standard_input(lab, stop):
+    jobs = f"echo a >> done\n{HOLD}; echo b >> done\necho c >> done\necho c >> done\n"
+    job = lab.start("queue", "--cpu-slots", 1, "-", stdin=jobs)
+    lab.wait_for_file("held")
+    assert [trial["state"] for trial in lab.trials()] == ["COMPLETE", "RUNNING", *["WAITING"] * 2]
+    job.process.send_signal(stop)
+    wait_for(lambda: not lab.processes())
+    (lab.path / "go").touch()
+    lab.cli("resume")
+    assert done(lab) == list("abcc")
+    lab.cli("replay", 0)
+    assert done(lab) == list("abcca")
+
+
+def test_secrets_in_jobs_are_not_stored_and_never_replaced_by_a_stand_in(lab):
+    env = {"MY_TOKEN": "hunter2hunter2"}
+    jobs = (
+        "test -e mended && echo hunter2hunter2 >> done\n"
+        "test -e mended && echo db://me:swordfish@host >> done\n"
+    )
+    lab.cli("queue", "--cpu-slots", 1, "-", stdin=jobs, env=env, status=1)
+    (lab.path / "mended").touch()
+    job = lab.cli("resume", "--rerun-failed", env=env, status=1)
+    assert done(lab) == ["hunter2hunter2"] and "lacks its password" in job.err
+    stored = b"".join(path.read_bytes() for path in lab.folder.rglob("*") if path.is_file())
+    assert b"hunter2" not in stored and b"swordfish" not in stored
+
+
+def test_a_job_has_a_plain_shells_signals_and_no_input(lab):
+    lab.cli("queue", "--cpu-slots", 1, "-", stdin="yes | head -n 1; cat\n")
+    assert lab.log(0, "output.log") == "y\n"
+
+
+def test_the_example(lab):
+    shutil.copytree(ROOT / "examples", lab.path / "examples")
+    lab.path /= "examples/queue"
+    lab.cli("queue", "--cpu-slots", 2, "jobs.txt")
+    assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 4

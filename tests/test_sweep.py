@@ -1,0 +1,303 @@
+"""`gpusched sweep`, through real processes."""
+
+import importlib.util
+import itertools
+import json
+import shutil
+import signal
+import sys
+
+import pytest
+from lab import ROOT, wait_for
+
+PYTHON = sys.executable
+ONE = ("--trials", 1, "-p", "x=choice(1)")
+SWEEP = ("sweep", "--cpu-slots", 2, "--direction", "minimize")
+RECORD = """
+    import json, sys
+    with open("calls", "a") as file:
+        file.write(json.dumps(sys.argv[1:]) + "\\n")
+    print("loss=1")
+"""
+
+
+def shell(script):
+    return "--", "sh", "-c", script, "sh", "{x}"
+
+
+def calls(lab):
+    return sorted(map(json.loads, (lab.path / "calls").read_text().splitlines()))
+
+
+def test_a_grid_gives_each_point_once_and_a_gpu_to_each(lab, method):
+    lab.machine(2)
+    script = 'echo "$1 $2 $CUDA_VISIBLE_DEVICES" >> seen; echo "loss: $1"'
+    lab.cli(
+        "sweep", "--gpus", 2, "--start-method", method, "--direction", "max", "--sampler", "grid",
+        "--metric", "loss", "-p", "x=uniform(0.1,0.3,step=0.1)", "-p", "n=int(2,5,step=2)",
+        *shell(script), "{n}",
+    )  # fmt: skip
+    seen = [line.split() for line in (lab.path / "seen").read_text().splitlines()]
+    assert sorted((x, n) for x, n, _ in seen) == [*itertools.product(["0.1", "0.2", "0.3"], "24")]
+    assert len({gpu for _, _, gpu in seen}) == 2
+    assert all(trial["values"] == [trial["params"]["x"]] for trial in lab.trials())
+
+
+def test_values_and_foreign_braces_arrive_as_typed(lab):
+    lab.write(RECORD, "train.py", prelude="")
+    (lab.path / "x").touch()
+    foreign = ['{"a": {"b": 1}}', "+m={a:1}", "${oc.env:HOME}", "${v}", "{}"]
+    lab.cli(
+        *SWEEP, "--sampler", "grid", "--metric", "loss", "-p", "v=choice(a b; rm x, {v}, 1e-5)",
+        "--", PYTHON, "train.py", "{v}", "{{v}}", *foreign,
+    )  # fmt: skip
+    assert calls(lab) == [[value, "{v}", *foreign] for value in ("1e-5", "a b; rm x", "{v}")]
+    assert (lab.path / "x").exists()
+
+
+def test_parameters_are_appended_where_the_command_has_no_place_for_them(lab):
+    lab.write(RECORD, "train.py", prelude="")
+    lab.cli(*SWEEP, *ONE, "--metric", "loss", "--", PYTHON, "train.py", "{trial_dir}")
+    assert calls(lab) == [[str(lab.folder / "trials" / "0"), "--x=1"]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("-p x=int(1,2) -- true", "no default direction"),
+        ("--direction min -p x=int(1,2) -- no-such-program", "Cannot run no-such-program"),
+        ("--direction min -p x=int(1,2) -- env python missing.py", "Cannot run missing.py"),
+        ("--direction min -p lr=int(1,2) -- echo {lrr}", "unknown placeholder {lrr}"),
+        ("--direction min -p x=loguniform(0,1) -- true", "above 0"),
+        ("--direction min -p x=uniform(0,1) --sampler grid -- true", "x is continuous"),
+        ("--direction min -p x=int(1,2) true", "after `--`"),
+        ("--direction min --space /dev/zero", "larger than the limit"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_any_trial(lab, arguments, words):
+    job = lab.cli("sweep", *arguments.split(), status=2)
+    assert words in job.err and "Traceback" not in job.err
+    assert not list(lab.path.iterdir())
+
+
+def test_each_way_to_fail_is_explained(lab):
+    script = """case $1 in
+        silent) echo "accuracy=0.9"; echo "all done $MY_TOKEN";;
+        exit) echo loss=1; echo broken >&2; exit 3;;
+        signal) echo loss=1; kill -SEGV $$;;
+        nan) echo loss=1; echo loss=nan;;
+        oom) echo "torch.OutOfMemoryError: CUDA out of memory"; exit 1;;
+        garbled) echo "one two" >&3;;
+    esac"""
+    job = lab.cli(
+        *SWEEP, "--sampler", "grid", "--metric", "loss",
+        "-p", "x=choice(silent,exit,signal,nan,oom,garbled)", *shell(script),
+        status=1, env={"MY_TOKEN": "hunter2hunter2"},
+    )  # fmt: skip
+    trials = {trial["params"]["x"]: trial for trial in lab.trials()}
+    expected = {
+        "silent": ("bad-value", "looked for loss=NUMBER", "accuracy=0.9 | all done [secret:"),
+        "exit": ("exit", "status 3: broken"),
+        "signal": ("signal", "SIGSEGV"),
+        "nan": ("bad-value", "NaN"),
+        "oom": ("gpu-oom", "CUDA out of memory"),
+        "garbled": ("bad-value", "'one two' is not VALUE"),
+    }
+    for name, (cause, *words) in expected.items():
+        assert (trials[name]["state"], trials[name]["cause"]) == ("FAIL", cause)
+        assert all(text in trials[name]["message"] for text in words), trials[name]
+    assert "hunter2" not in job.err + (lab.folder / "events.jsonl").read_text()
+
+
+def test_report_and_the_descriptor_give_curves_and_results(lab):
+    lab.write(
+        """
+        import sys, gpusched
+        gpusched.report(0.5, 10)
+        gpusched.report(0.25, 20)
+        print("heavy:", sorted({"optuna", "numpy", "anyio", "msgspec"} & set(sys.modules)))
+        gpusched.log(20, lr=0.1)
+        """,
+        "train.py",
+        prelude="",
+    )
+    assert lab.spawn(PYTHON, "train.py").finish().err == ""
+    lab.cli(*SWEEP, *ONE, "--", PYTHON, "train.py")
+    (trial,) = lab.study().trials
+    assert (trial.value, trial.intermediate_values) == (0.25, {10: 0.5, 20: 0.25})
+    assert "heavy: []" in lab.log(0, "output.log")
+    assert lab.trials()[0]["metrics"] == {"lr": 0.1}
+    lab.cli(*SWEEP, *ONE, *shell('echo "3 7" >&$GPUSCHED_REPORT_FD; printf 2 >&3'))
+    (trial,) = lab.study().trials
+    assert (trial.value, trial.intermediate_values) == (2, {7: 3, 8: 2})
+
+
+def test_several_metrics_make_several_objectives(lab):
+    lab.cli(
+        "sweep", *ONE, "--cpu-slots", 1, "--metric", "loss", "--metric", r"took (\d+) s",
+        "--direction", "min,max", *shell("echo loss=0.5; echo it took 12 s"),
+    )  # fmt: skip
+    assert lab.trials()[0]["values"] == [0.5, 12]
+
+
+def test_a_command_that_prints_one_value_is_never_pruned_by_default(lab):
+    script = "echo loss={trial_number}; sleep 0.4"  # each is worse than all before it
+    lab.cli(*SWEEP, "--trials", 8, "-p", "x=choice(1)", "--metric", "loss", *shell(script))
+    assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 8
+
+
+SLOW_TO_SAVE = """
+    import signal, sys, time
+    from pathlib import Path
+
+    def save(*_):
+        time.sleep(1)  # longer than what a trial leaves behind is given
+        print("saved")
+        sys.exit(0)
+
+    signal.signal(signal.SIGTERM, save)
+    Path("started").touch()
+    print("loss=9")
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("pruner", [[], ["--pruner", "median"]])
+def test_a_pruned_command_is_ended_with_its_grace(lab, pruner):
+    lab.write(SLOW_TO_SAVE, "slow.py", prelude="")
+    script = f"if [ {{trial_number}} = 5 ]; then {PYTHON} slow.py; fi; echo loss=1; echo loss=1"
+    lab.cli(
+        "sweep", "--cpu-slots", 1, "--direction", "min", "--trials", 7, "-p", "x=choice(1)",
+        "--metric", "loss", "--grace", 60, *pruner, *shell(script),
+    )  # fmt: skip
+    assert [t["state"] for t in lab.trials()] == [*["COMPLETE"] * 5, "PRUNED", "COMPLETE"]
+    assert "saved" in lab.log(5, "output.log")
+
+
+def test_a_pruned_command_that_ignores_term_is_killed(lab):
+    script = (
+        "trap '' TERM; if [ {trial_number} = 5 ]; then setsid sleep 600 & echo loss=9; wait; fi; "
+        "echo loss=1; echo loss=1"
+    )
+    lab.cli(
+        "sweep", "--cpu-slots", 1, "--direction", "min", "--trials", 6, "-p", "x=choice(1)",
+        "--metric", "loss", "--grace", 0.2, *shell(script),
+    )  # fmt: skip
+    assert lab.trials()[5]["state"] == "PRUNED"
+    assert not lab.processes()
+
+
+def test_a_timed_out_command_stays_timed_out_though_it_exits_well(lab):
+    script = "trap 'echo loss=1; exit 0' TERM; sleep 600 & wait"
+    lab.cli(*SWEEP, *ONE, "--metric", "loss", "--trial-timeout", 1, *shell(script), status=1)
+    assert lab.trials()[0]["cause"] == "timeout"
+
+
+def test_an_interrupted_command_has_its_grace_even_below_a_shell(lab):
+    lab.write(SLOW_TO_SAVE, "slow.py", prelude="")
+    job = lab.start(*SWEEP, *ONE, "--metric", "loss", *shell(f"{PYTHON} slow.py; echo after"))
+    lab.wait_for_file("started")
+    job.process.send_signal(signal.SIGINT)
+    job.finish(130)
+    assert lab.trials()[0]["cause"] == "interrupted"
+    assert "saved" in lab.log(0, "output.log")
+
+
+@pytest.mark.parametrize("storage", [[], ["--storage", "sqlite:///study.db"]])
+def test_resume_and_replay_need_no_space_file(lab, storage):
+    space = lab.path / "space.yaml"
+    space.write_text("""
+        method: grid
+        metric: {name: loss, goal: minimize}
+        command: [sh, train.sh, "${args_no_hyphens}"]
+        parameters: {x: {values: [1, 2, 3, 4]}}
+    """)
+    (lab.path / "train.sh").write_text(
+        'echo "$1" >> begun; while [ ! -e go ]; do sleep 0.02; done; echo "loss=${1#x=}"'
+    )
+    job = lab.start("sweep", "--cpu-slots", 2, "--space", space, *storage)
+    wait_for(lambda: len(lab.wait_for_file("begun").read_text().split()) == 2)
+    job.process.kill()
+    wait_for(lambda: not lab.processes())
+    space.unlink()
+    (lab.path / "go").touch()
+    lab.cli("resume")
+    done = [trial for trial in lab.trials() if trial["state"] == "COMPLETE"]
+    assert sorted(trial["values"][0] for trial in done) == [1, 2, 3, 4]
+    replayed = lab.cli("replay", done[-1]["number"])
+    assert replayed.out == f"loss={done[-1]['params']['x']}\n"
+    assert len(lab.trials()) == 6
+
+
+def test_a_space_files_target_macros_and_rounding(lab):
+    lab.write(RECORD, "train.py", prelude="")
+    size = {"distribution": "q_log_uniform_values", "min": 16, "max": 256, "q": 16}
+    space = {
+        "project": "birds",
+        "program": "train.py",
+        "command": ["${env}", "${interpreter}", "${program}", "${args_json_file}", "${args}"],
+        "metric": {"name": "loss", "goal": "minimize", "target": 1},
+        "parameters": {"data": {"parameters": {"size": size}}},
+    }
+    job = lab.cli("sweep", "--cpu-slots", 1, "--space", "-", stdin=json.dumps(space, indent="\t"))
+    (trial,), ((path, flag),) = lab.trials(), calls(lab)
+    size = trial["params"]["data.size"]
+    assert size % 16 == 0 and flag == f"--data.size={size}"
+    assert json.loads((lab.path / path).read_text()) == {"data": {"size": size}}
+    assert "Not used from the space file: project" in job.err
+
+
+def test_early_terminate_ends_a_poor_command_at_its_bracket(lab):
+    (lab.path / "space.yaml").write_text("""
+        metric: {name: score, goal: maximize}
+        parameters: {x: {value: 1}}
+        run_cap: 2
+        early_terminate: {type: hyperband, min_iter: 2}
+    """)
+    script = (
+        "for i in 1 2; do echo score=-{trial_number}; done; [ {trial_number} = 0 ] || sleep 600"
+    )
+    lab.cli("sweep", "--cpu-slots", 1, "--space", "space.yaml", *shell(script))
+    assert [(t["state"], t["step"]) for t in lab.trials()] == [("COMPLETE", 1), ("PRUNED", 1)]
+
+
+def test_a_flood_of_values_ends_with_the_last(lab):
+    lab.cli(*SWEEP, *ONE, "--metric", "loss", *shell("seq -f loss=%.0f 200000"))
+    assert lab.trials()[0]["values"] == [200_000]
+    assert (lab.folder / "events.jsonl").read_text().count('"Reported"') < 12_000
+
+
+@pytest.mark.frameworks
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+def test_two_torchrun_trials_run_side_by_side_and_rank_0_reports(lab):
+    lab.write(
+        """
+        import os, sys, time, torch, torch.distributed as dist, gpusched
+        from pathlib import Path
+        dist.init_process_group("gloo")
+        Path(f"port-{os.environ['MASTER_PORT']}").touch()
+        while len(list(Path().glob("port-*"))) < 2:
+            time.sleep(0.02)
+        total = torch.tensor(float(sys.argv[1]))
+        dist.all_reduce(total)
+        gpusched.report(total + 100 * dist.get_rank(), 0)
+        dist.destroy_process_group()
+        """,
+        "train.py",
+        prelude="",
+    )
+    lab.cli(
+        *SWEEP, "--sampler", "grid", "-p", "x=choice(1,2)", "--",
+        PYTHON, "-m", "torch.distributed.run", "--nproc-per-node", 2, "train.py", "{x}",
+        env={"GLOO_SOCKET_IFNAME": "lo"},
+    )  # fmt: skip
+    results = {t.params["x"]: (t.value, t.intermediate_values) for t in lab.study().trials}
+    assert results == {1: (2, {0: 2}), 2: (4, {0: 4})}
+
+
+def test_the_examples(lab):
+    shutil.copytree(ROOT / "examples" / "sweep", lab.path, dirs_exist_ok=True)
+    lab.cli("sweep", "--cpu-slots", 2, "--space", "sweep.yaml", "--seed", 0)
+    assert len(lab.study().trials) == 20 and lab.study().best_value < 0.02
+    lab.cli(*SWEEP, "--sampler", "grid", "-p", "level=int(1,9)", "--", "./compress.sh", "{level}")
+    assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 9
