@@ -69,4 +69,4 @@ class Allocator:
             peaks |= self.gpus[gpu.uuid].peaks
         for slot, tree in host.trees.items():
             self._peak_rss[slot] = max(self._peak_rss.get(slot, 0), tree.rss)
-        self.policy.observe(Measured(host, peaks))
+        self.policy.observe(Measured(now, host, peaks))

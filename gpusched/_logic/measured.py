@@ -5,13 +5,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from gpusched._logic.declared import DeclaredPacking
+from gpusched._logic.forecast import MARGIN, Footprint, Forecaster, Outlook, fit
 from gpusched._logic.placement import Host, Lease, Measured, Room
 from gpusched._logic.throughput import LEVELS, Crowd, Pace, Tuner
 from gpusched._values import events as ev
 from gpusched._values.devices import Gpu
-
-_MARGIN = 1.1
-_REMEMBERED = 40  # trials; a search drifts
 
 
 @dataclass
@@ -19,16 +17,9 @@ class _Running:
     slot: int
     pace: Pace
     tuner: Tuner
+    footprint: Footprint
     counts_by: type | None = None  # reports and logs may number their steps differently
-    peak: int = 0
-    early_peak: int = 0  # at the first look after its first step
     peak_rss: int = 0
-
-
-def _high(values: Iterable[float]) -> float:
-    """The ninth decile. The odd trial above it runs again with more room."""
-    ranked = sorted(values)
-    return ranked[len(ranked) * 9 // 10] if ranked else 0
 
 
 class MeasuredPacking(DeclaredPacking):
@@ -37,25 +28,31 @@ class MeasuredPacking(DeclaredPacking):
         self._tuners: dict[tuple[str | None, int | None], Tuner] = defaultdict(Tuner)
         self._crowds: dict[str, Crowd] = defaultdict(Crowd)
         self._running: dict[int, _Running] = {}
-        self._peaks: deque[int] = deque(maxlen=_REMEMBERED)
-        self._growths: deque[float] = deque(maxlen=_REMEMBERED)
-        self._rss_peaks: deque[int] = deque(maxlen=_REMEMBERED)
+        self._forecaster = Forecaster()
+        self._rss_peaks: deque[int] = deque(maxlen=16)
         self._host: Host | None = None
-        self._usual_peak = self._usual_rss = 0.0
+        self._usual_rss = 0
         self._usual_cores = 1.0
-        self._forecasts: dict[int, float] = {}  # of peak memory, by slot
+        self._outlooks: dict[int, Outlook] = {}  # by slot
 
     def observe(self, event: ev.Event | Measured) -> None:
         match event:
             case ev.Reported() | ev.Logged() if running := self._running.get(event.number):
+                running.footprint.reports += 1
                 running.counts_by = running.counts_by or type(event)
                 if type(event) is running.counts_by and running.pace.advance(
                     event.step, event.time
                 ):
                     running.tuner.stepped(running.pace)
             case ev.AttemptStarted() if gpu := self._gpus.get(event.gpus[0]):
-                pace = Pace(gpu.uuid, self._crowds[gpu.uuid], event.time)
-                self._running[event.number] = _Running(event.slot, pace, self._tuner_of(gpu))
+                pace, tuner = (
+                    Pace(gpu.uuid, self._crowds[gpu.uuid], event.time),
+                    self._tuner_of(gpu),
+                )
+                tuner.started(pace)
+                self._running[event.number] = _Running(
+                    event.slot, pace, tuner, Footprint(event.time)
+                )
             case ev.AttemptEnded() if running := self._running.pop(event.number, None):
                 self._learn_from(running, event)
             case Measured():
@@ -71,56 +68,54 @@ class MeasuredPacking(DeclaredPacking):
         return tuner
 
     def _learn_from(self, running: _Running, end: ev.AttemptEnded) -> None:
-        ran_through = end.outcome.cause is None
-        running.tuner.ended(running.pace, end.time, ran_through)
-        self._forecasts.pop(running.slot, None)
-        # One that ran out wanted more than it was seen to have.
-        peak = running.peak * 3 // 2 if end.outcome.cause == "gpu-oom" else running.peak
-        if peak and (ran_through or end.outcome.cause == "gpu-oom"):
-            self._peaks.append(peak)
-            if running.early_peak:
-                self._growths.append(peak / running.early_peak)
+        cause, footprint = end.outcome.cause, running.footprint
+        running.tuner.ended(running.pace, end.time, ran_through=cause is None)
+        self._outlooks.pop(running.slot, None)
+        if cause == "gpu-oom":  # it wanted more than it was seen to have
+            footprint.see(footprint.peak * 3 // 2, end.time)
+        if cause in (None, "gpu-oom"):
+            self._forecaster.learn(footprint)
         if running.peak_rss:
             self._rss_peaks.append(running.peak_rss)
 
     def _take_in(self, look: Measured) -> None:
         self._host, everyone = look.host, self._running.values()
         for running in everyone:
-            running.peak = max(running.peak, look.peaks.get(running.slot, 0))
-            if running.pace.step is not None:
-                running.early_peak = running.early_peak or running.peak
+            running.footprint.see(look.peaks.get(running.slot, 0), look.time)
             if tree := look.host.trees.get(running.slot):
                 running.peak_rss = max(running.peak_rss, tree.rss)
-        self._usual_peak = max(_high(self._peaks), _high(r.peak for r in everyone))
-        self._usual_rss = max(_high(self._rss_peaks), _high(r.peak_rss for r in everyone))
+        self._forecaster.update([running.footprint for running in everyone])
+        self._outlooks = {
+            r.slot: self._forecaster.outlook(r.footprint, look.time) for r in everyone
+        }
+        self._usual_rss = max([0, *self._rss_peaks, *(running.peak_rss for running in everyone)])
+        # Threads that spin while they wait for the GPU would make any trial look like many.
         if cores := [min(1, t.cores) for t in look.host.trees.values() if t.cores is not None]:
             self._usual_cores = sum(cores) / len(cores)
-        growth = _high(self._growths)
-        self._forecasts = {
-            running.slot: min(running.early_peak * growth, self._usual_peak)
-            for running in everyone
-            if running.early_peak and growth
-        }
 
     def _limit_on(self, gpu: Gpu) -> int:
         tuner = self._tuners.get((gpu.name, gpu.total_memory))
         return min(self._most_on(gpu), tuner.limit_on(gpu.uuid) if tuner else 1)
 
     def _has_room(self, room: Room, need: int, held: Collection[Lease]) -> bool:
-        taken = sum(
-            max(
-                lease.memory,
-                _MARGIN * room.peaks.get(lease.slot, 0),
-                _MARGIN * self._forecasts.get(lease.slot, self._usual_peak),
-            )
+        newcomer = self._forecaster.newcomer
+        outlooks = [
+            _at_least(self._outlooks.get(lease.slot, newcomer), lease.memory)
             for lease in room.leases
-        )
-        fits = taken + max(need, _MARGIN * self._usual_peak) <= room.space
-        return fits and self._host_has_room(held)
+        ]
+        outlooks.append(_at_least(newcomer, need))
+        return fit(outlooks, room.space) and self._host_has_room(held)
 
     def _host_has_room(self, held: Collection[Lease]) -> bool:
         if (host := self._host) is None or (len(held) + 1) * self._usual_cores > host.cpus:
             return False
         have = (tree.rss if (tree := host.trees.get(lease.slot)) else 0 for lease in held)
         to_come = sum(max(0, self._usual_rss - rss) for rss in have)
-        return _MARGIN * (to_come + self._usual_rss) <= host.free_memory
+        return MARGIN * (to_come + self._usual_rss) <= host.free_memory
+
+
+def _at_least(outlook: Outlook, reserved: int) -> Outlook:
+    if not reserved:
+        return outlook
+    least = reserved / MARGIN  # a reservation holds its own margin
+    return Outlook(max(outlook.early, least), max(outlook.late, least))

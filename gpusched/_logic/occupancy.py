@@ -162,9 +162,9 @@ class Occupancy:
             level_out(unknown, max(0, ours - sum(matched.values())))
         for stay in live:
             slot = stay.lease.slot
-            self.peaks[slot] = max(self.peaks.get(slot, 0), stay.memory)
             if slot in matched or (len(live) == 1 and not self._left):
                 stay.certain_peak = max(stay.certain_peak, stay.memory)
+            self.peaks[slot] = max(stay.certain_peak, stay.memory)  # guesses must not pile up
 
     def _note_strangers(self) -> None:
         for stay in self.stays.values():

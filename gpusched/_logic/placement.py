@@ -76,6 +76,7 @@ class Host:
 class Measured:
     """One look at the machine. Too frequent for the event log."""
 
+    time: float
     host: Host
     peaks: Mapping[int, int]  # GPU memory so far, by slot; inferred where NVML does not tell
 

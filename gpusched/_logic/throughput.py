@@ -14,7 +14,7 @@ LEVELS = (1, 2, 3, 4, 6, 8, 12, 16)
 _WORTH = math.log(1.05)  # a fuller GPU must do this much more
 _SHORTEST_SPAN = 0.25  # seconds; over less, the jitter of messages drowns the step time
 _ENOUGH_SECONDS, _LONG_SECONDS = 1.0, 10.0
-_MOST_TRIALS = 24  # durations at a level, after which their mean is believed
+_MOST_TRIALS = 64  # durations at a level, after which their mean is believed
 
 
 class Crowd:
@@ -38,6 +38,8 @@ class Pace:
     def __init__(self, uuid: str, crowd: Crowd, now: float) -> None:
         self.uuid, self.crowd, self.began = uuid, crowd, now
         self.step: int | None = None
+        self.mean_crowd: float | None = None  # once it has ended
+        self.rate = 0.0  # log of the trials per second that a GPU full of its like gets through
         self._first = self._last = (now, 0)
         self._span_began = now
         self._at_start = self._at_span = crowd.totals(now)
@@ -77,11 +79,13 @@ class Pace:
         for other in self._spans.keys() - {level}:
             del self._spans[other]
 
-    def end(self, now: float) -> float:
-        """Leaves the GPU. Returns the mean number of trials that it had on it."""
+    def end(self, now: float, ran_through: bool) -> None:
         present = self.crowd.totals(now)[0] - self._at_start[0]
         self.crowd.members.remove(self)
-        return present / (now - self.began) if now > self.began else 0.0
+        self.mean_crowd = 0.0
+        if ran_through and now > self.began and present > 0:
+            self.mean_crowd = present / (now - self.began)
+            self.rate = math.log(self.mean_crowd / (now - self.began))
 
     def share_outside_steps(self, now: float) -> float | None:
         """Starting and ending, which a neighbour's steps can overlap."""
@@ -98,6 +102,8 @@ class Experiment:
     level: int
     gains: dict[Pace, float] = field(default_factory=dict)  # log of fuller over emptier
     rates: list[float] = field(default_factory=list)  # log of trials per second on the GPU
+    # Trials count in the order of their start. In that of their end, the fast would come first.
+    entrants: deque[Pace] = field(default_factory=deque)
     ended: int = 0
     promising: bool = False  # so every GPU takes part, to gather durations sooner
 
@@ -108,6 +114,7 @@ class Tuner:
         self.gpus: set[str] = set()
         self._experiment: Experiment | None = None
         self._upward = True
+        self._stride = 1  # two levels at a time while neighbours cost next to nothing
         self._rest = 0  # trials to end before the next experiment
         self._patience = 4
         self._rates: deque[float] = deque(maxlen=2 * _MOST_TRIALS)  # at the limit
@@ -120,6 +127,10 @@ class Tuner:
     def abandon(self, uuid: str) -> None:
         if self._experiment and self._experiment.uuid == uuid:
             self._experiment = None
+
+    def started(self, pace: Pace) -> None:
+        if self._experiment and self._tests(len(pace.crowd.members)):
+            self._experiment.entrants.append(pace)
 
     def stepped(self, pace: Pace) -> None:
         test, before = self._experiment, pace.step_time(self.limit)
@@ -138,18 +149,17 @@ class Tuner:
                 self._conclude(median(test.gains.values()))
 
     def ended(self, pace: Pace, now: float, ran_through: bool) -> None:
-        crowd, test = pace.end(now), self._experiment
+        pace.end(now, ran_through)
         self._rest -= 1
-        if ran_through and crowd:
-            rate = math.log(crowd / (now - pace.began))
-            if round(crowd) == self.limit:
-                self._rates.append(rate)
-                if (share := pace.share_outside_steps(now)) is not None:
-                    self._outside.append(share)
-            elif test and self._tests(round(crowd)):
-                test.rates.append(rate)
-        if test:
+        if round(pace.mean_crowd or 0) == self.limit:
+            self._rates.append(pace.rate)
+            if (share := pace.share_outside_steps(now)) is not None:
+                self._outside.append(share)
+        if test := self._experiment:
             test.ended += 1
+            while test.entrants and (crowd := test.entrants[0].mean_crowd) is not None:
+                rate = test.entrants.popleft().rate
+                test.rates += [rate] * self._tests(round(crowd))
             self._weigh_durations(test)
         elif len(self._rates) >= 2:
             self._begin(pace)
@@ -165,15 +175,17 @@ class Tuner:
             return
         index = LEVELS.index(self.limit)
         self._upward = index == 0 or (self._upward and self.limit != LEVELS[-1])
-        self._experiment = Experiment(pace.uuid, LEVELS[index + (1 if self._upward else -1)])
+        index = min(index + self._stride, len(LEVELS) - 1) if self._upward else index - 1
+        self._experiment = Experiment(pace.uuid, LEVELS[index])
         for member in pace.crowd.members:
             member.forget_all_but(self.limit)
 
     def _weigh_durations(self, test: Experiment) -> None:
         samples = test.rates, self._rates
-        if len(test.rates) < 3 or len(self._rates) < 2:
-            if test.ended > 2 * _MOST_TRIALS + 4 * len(self.gpus) * self.limit:
-                self._stay()  # memory or the CPUs never let the level be reached
+        if test.ended > len(self.gpus) * (_MOST_TRIALS + 4 * self.limit + 2 * len(test.rates)):
+            self._stay()  # memory or the CPUs seldom let the level be reached
+            return
+        if min(map(len, samples)) < 2:
             return
         means = [fmean(rates) for rates in samples]
         squares = sum((x - m) ** 2 for rates, m in zip(samples, means, strict=True) for x in rates)
@@ -183,15 +195,16 @@ class Tuner:
         test.promising = self._upward and gain > _WORTH
         sure = abs(gain - _WORTH) > (1.5 + 4 / freedom) * error
         if sure or len(test.rates) >= _MOST_TRIALS:
-            # Few durations at the limit leave a doubt that is no reason to step down.
-            self._conclude(gain if sure or self._upward else gain + error)
+            self._conclude(gain)
 
     def _conclude(self, gain: float) -> None:
         assert self._experiment
+        level, rates = self._experiment.level, self._experiment.rates
         if (gain > _WORTH) != self._upward:
             self._stay()
             return
-        self.limit, rates = self._experiment.level, self._experiment.rates
+        self._stride = 2 if self._upward and gain > 0.8 * math.log(level / self.limit) else 1
+        self.limit = level
         self._experiment = None
         self._rates.clear()
         self._rates.extend(rates)
@@ -201,6 +214,10 @@ class Tuner:
 
     def _stay(self) -> None:
         """Try the other direction later: a search drifts towards other kinds of trial."""
-        self._experiment, self._upward = None, not self._upward
+        self._experiment, strode = None, self._upward and self._stride > 1
+        self._stride = 1
+        if strode and self.limit != LEVELS[-1]:  # the level in between may yet pay
+            return
+        self._upward = not self._upward
         self._rest = self._patience * self.limit * len(self.gpus)
         self._patience *= 2

@@ -74,7 +74,7 @@ class Pool:
                 self._wait(decision)
                 return None
             if all(map(self._claim, decision.gpus)):
-                self._books.grant(decision, time.monotonic())
+                self._books.grant(decision, time.time())
                 self._waits.granted(self._gpu(uuid).label for uuid in decision.gpus)
                 self._explain()
                 return decision
@@ -85,7 +85,7 @@ class Pool:
 
     def usage_of(self, lease: Lease) -> Usage:
         """Asked when the attempt on this lease has ended."""
-        return self._books.usage_of(lease, time.monotonic())
+        return self._books.usage_of(lease, time.time())
 
     def give_back(self, lease: Lease) -> None:
         self._books.give_back(lease)
@@ -274,7 +274,7 @@ class Pool:
                 self.withdraw(uuid, gpu.problem if gpu and gpu.problem else "NVML has lost it")
             else:
                 sound.append(gpu)
-        self._books.see(sound, host, time.monotonic())
+        self._books.see(sound, host, time.time())
         self._rivals = {
             gpu.uuid: holder
             for gpu in sound
