@@ -7,7 +7,7 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from gpusched._logic.selection import find_gpu
+from gpusched._logic.selection import find_gpus
 from gpusched._logic.summary import TrialSummary
 from gpusched._scheduler.services import Services
 from gpusched._values import orders
@@ -26,7 +26,6 @@ class Helm:
     def __init__(self, scheduler: "Scheduler", services: Services, tasks: TaskGroup) -> None:
         self._scheduler, self._services, self._tasks = scheduler, services, tasks
         self._run = services.recorder.summary
-        self._given_back: set[str] = set()
         self._moved: list[TrialSummary] = []
 
     async def obey(self, order: orders.Order) -> str:
@@ -93,34 +92,39 @@ class Helm:
             raise GpuschedError("This run uses CPU slots, not GPUs.")
         return [gpu for uuid, gpu in run.gpus.items() if uuid in run.pool or uuid in run.withdrawn]
 
-    def _find(self, entry: int | str) -> Gpu | None:
+    def _find(self, entry: int | str) -> list[Gpu]:
+        """One GPU of the run, or the MIG instances of one, or none."""
         gpus = self._own_gpus()
         try:
-            return find_gpu(entry, gpus)
+            return find_gpus(entry, gpus)
         except SetupError:
-            return None
+            return []
 
     def _give_back(self, entry: int | str, now: bool) -> str:
         run = self._run
-        if (gpu := self._find(entry)) is None:
+        if not (gpus := self._find(entry)):
             own = run.where(gpu.uuid for gpu in self._own_gpus())
             raise GpuschedError(f"{entry} names no single GPU of this run, which has {own}.")
-        trials, is_last = run.trials_on(gpu.uuid), run.pool <= {gpu.uuid}
+        uuids = [gpu.uuid for gpu in gpus]
+        trials = [trial for uuid in uuids for trial in run.trials_on(uuid)]
+        label, is_last = run.where(uuids), run.pool <= set(uuids)
         if now and trials and is_last and self._scheduler.course.draining:
             raise GpuschedError(
                 f"The run is finishing, and has no other GPU for {_named(trials)}. Stop it instead."
             )
-        if gpu.uuid in run.pool:
-            self._services.pool.retire(gpu.uuid)
-            self._given_back.add(gpu.uuid)
-        if now:
-            self._tasks.start_soon(self._keep_clear, gpu)
+        if not trials and run.pool.isdisjoint(uuids):
+            return f"{label} is not in use: {run.withdrawn[uuids[0]]}."
+        for gpu in gpus:
+            if gpu.uuid in run.pool:
+                self._services.pool.retire(gpu.uuid)
+            if now:
+                self._tasks.start_soon(self._keep_clear, gpu)
         if not trials:
-            text = f"{gpu.label} is given back."
+            text = f"{label} is given back."
         elif now:
-            text = f"{gpu.label} is being cleared; {_named(trials)} will run again elsewhere."
+            text = f"{label} is being cleared; {_named(trials)} will run again elsewhere."
         else:
-            text = f"{gpu.label} is free after the end of {_named(trials)}."
+            text = f"{label} is free after the end of {_named(trials)}."
         if is_last:
             idle = "The run has no GPU left for new trials, and waits until one is added."
             self._services.recorder.write(Notice(idle, warning=True))
@@ -139,15 +143,10 @@ class Helm:
             await anyio.sleep(_LOOK_AGAIN_SECONDS)
 
     async def _add(self, entry: int | str) -> str:
-        if known := self._find(entry):
-            if known.uuid in self._run.pool:
-                return f"{known.label} is in the run already."
-            if known.uuid not in self._given_back:
-                reason = self._run.withdrawn[known.uuid]
-                raise GpuschedError(f"{known.label} has failed in this run: {reason}.")
-        gpu = await self._services.pool.add(entry)
-        self._given_back.discard(gpu.uuid)
-        return f"{gpu.label} is added."
+        known = [gpu.uuid for gpu in self._find(entry)]
+        if known and self._run.pool.issuperset(known):
+            return f"{self._run.where(known)} is in the run already."
+        return f"{(await self._services.pool.add(entry)).label} is added."
 
 
 def _named(trials: Sequence[TrialSummary]) -> str:

@@ -25,8 +25,9 @@ class Screen:
         self._lock = threading.RLock()
         self._shown: list[str] = []
         self._cleanup: ExitStack | None = None
-        self._process, self._painter = os.getpid(), 0
+        self._process, self._last_writer = os.getpid(), 0
         self._fresh_line = ""  # what takes the cursor from where it is to an empty line
+        self._claim()  # now, since a tqdm bar keeps the `write` that it first finds
 
     def size(self) -> tuple[int, int]:
         """The room for lines: the cursor keeps a row, and the last column is left free."""
@@ -37,7 +38,7 @@ class Screen:
         with self._lock:
             if lines == self._shown or not self._in_foreground() or not self._claim():
                 return
-            self._painter, self._shown = threading.get_ident(), lines
+            self._shown = lines
             if not lines:
                 self._send(_ERASE_BELOW)
                 return
@@ -50,6 +51,7 @@ class Screen:
             if self._cleanup:
                 with self._cleanup:
                     self.show([])
+                self._shown, self._cleanup = [], None
 
     def _send(self, codes: str) -> None:
         self._write(codes)
@@ -85,7 +87,8 @@ class Screen:
         if os.getpid() != self._process or not isinstance(text, str) or not text:
             return write(text)
         with self._lock:
-            codes = self._fresh_line if threading.get_ident() == self._painter else ""
+            codes = "" if threading.get_ident() == self._last_writer else self._fresh_line
+            self._last_writer = threading.get_ident()
             if self._shown and "\n" in text:
                 codes, self._shown = _ERASE_BELOW + codes, []
             if codes and self._in_foreground():

@@ -1,0 +1,130 @@
+"""What the views work out from events, on logs whose answers are known."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpusched._logic.chronicle import chronicle_of
+from gpusched._logic.pareto import pareto_front
+from gpusched._logic.summary import TrialSummary
+from gpusched._logic.tracker import Tracker
+from gpusched._values import events as ev
+from gpusched._values.devices import Gpu
+from gpusched._values.outcome import Outcome, failure
+from gpusched._views.board import make_board
+from gpusched._views.lines import gpu_share
+from gpusched._views.report.figures import figures
+from gpusched._views.terminal import lay_out
+
+DONE = Outcome("COMPLETE", (1.0,))
+
+
+def started(gpus, time=100, **budget):
+    own = tuple(Gpu(n, f"u{n}", total_memory=2**36, free_memory=2**35) for n in range(gpus))
+    return ev.RunStarted(
+        0, "s", ("minimize",), None, own, gpus, "fork", {}, "host", 1, time=time, **budget
+    )
+
+
+def begins(number, gpus, time, replaces=None):
+    uuids = tuple(f"u{n}" for n in gpus)
+    return [
+        ev.TrialStarted(number, replaces, time=time),
+        ev.AttemptStarted(number, 0, number, uuids, time=time),
+    ]
+
+
+def ends(number, time, outcome=DONE):
+    return [
+        ev.AttemptEnded(number, 0, outcome, True, time=time),
+        ev.TrialFinished(number, outcome.state, outcome.values, outcome.cause, time=time),
+    ]
+
+
+def tracked(events):
+    tracker = Tracker()
+    for event in events:
+        tracker.apply(event)
+    return tracker
+
+
+def test_a_shared_gpu_counts_once_and_one_given_back_not_at_all():
+    events = [
+        started(2),
+        *begins(0, [0], 100),
+        *begins(1, [0], 100),
+        ev.GpuWithdrawn("u1", "given back", time=110),
+        *ends(0, 110),
+        *ends(1, 120),
+        ev.RunEnded("finished", 2, time=130),
+    ]
+    assert gpu_share(tracked(events).run.calls) == 20 / 40
+
+
+def test_time_left_follows_the_budget():
+    events = [started(2, n_trials=7), *begins(0, [0], 100), *ends(0, 110)]
+    events += [*begins(1, [0], 110), *begins(2, [1], 110)]
+    assert tracked(events).progress(114).left == (6 + 6 + 4 * 10) / 2
+    assert tracked([*events, ev.Steered(3, time=110)]).progress(114).left == 6
+    assert tracked([*events, ev.Steered(7, paused=True, time=110)]).progress(114).left is None
+
+
+def test_a_resumed_run_is_not_paused_and_its_downtime_is_not_idle_time():
+    events = [
+        started(1, n_trials=2),
+        *begins(0, [0], 100),
+        ev.Steered(2, paused=True, time=110),
+        started(1, time=9000, n_trials=2, resumed=True),
+        ev.TrialFinished(0, "FAIL", cause="interrupted", time=9000),
+        *begins(1, [0], 9000, replaces=0),
+        *ends(1, 9005),
+    ]
+    board = make_board(tracked(events), 9005)
+    assert (board.count, board.condition, board.failures) == ("1/2 trials", "", [])
+    spans = [(s.start, s.end, s.outcome) for s in chronicle_of(events, live=True).spans]
+    assert spans == [(0, 10, "INTERRUPTED"), (10, 15, "COMPLETE")]
+
+
+def test_each_idle_gpu_has_its_reason():
+    events = [
+        started(4),
+        *begins(0, [0], 100),
+        ev.GpuWithdrawn("u1", "it fell off the bus", time=100),
+        ev.Waiting({"GPU 2": "held by pid 7"}, time=100),
+        ev.Notice("Stopping: trials have 10s to end.", time=100),
+    ]
+    reasons = [row.why_idle for row in make_board(tracked(events), 101).rows]
+    assert reasons == ["", "it fell off the bus", "held by pid 7", "the run is stopping"]
+
+
+def test_the_timeline_keeps_neighbours_apart_and_shows_a_wide_trial_on_each_gpu():
+    events = [started(3), *begins(0, [0], 100), *begins(1, [0, 1], 102), *ends(0, 104)]
+    events += ends(1, 108, failure("exit", "status 1"))
+    timeline = figures(chronicle_of(events, live=False))[0]
+    bars = {
+        bar["name"]: list(zip(bar["base"], bar["x"], bar["y"], bar["width"], strict=True))
+        for bar in timeline["data"]
+    }
+    assert bars == {"complete": [(0, 4, -0.2, 0.4)], "failed": [(2, 6, 0.2, 0.4), (2, 6, 1, 0.8)]}
+    assert timeline["layout"]["yaxis"]["ticktext"] == ["GPU 0", "GPU 1", "GPU 2"]
+
+
+@given(st.integers(1, 20), st.integers(0, 70), st.integers(1, 200), st.integers(1, 60), st.text())
+def test_the_board_fits_any_terminal(gpus, trials, width, height, message):
+    events = [started(gpus, n_trials=99), *begins(99, [0], 100)]
+    events += ends(99, 101, failure("exception", message))
+    for number in range(trials):
+        events += [*begins(number, [number % gpus], 101), ev.Reported(number, 0, 5, 0.5, time=101)]
+    lines = lay_out(make_board(tracked(events), 102), width, height)
+    assert 0 < len(lines) <= height
+    assert all(line.cell_len <= width and not {*"\n\r\t\x1b"} & {*line.plain} for line in lines)
+
+
+@given(st.lists(st.tuples(*[st.sampled_from([0.0, 1.0, 2.0, float("inf")])] * 3), max_size=25))
+def test_the_pareto_front_agrees_with_its_definition(points):
+    trials = [TrialSummary(n, 0, state="COMPLETE", values=p) for n, p in enumerate(points)]
+
+    def is_beaten(p):
+        return any(q != p and q[0] <= p[0] and q[1] >= p[1] and q[2] <= p[2] for q in points)
+
+    front = pareto_front(trials, ["minimize", "maximize", "minimize"])
+    assert {t.number for t in front} == {n for n, p in enumerate(points) if not is_beaten(p)}
