@@ -139,7 +139,7 @@ def test_no_descendant_survives_into_the_next_trial(lab):
             until("pid")
             raise optuna.TrialPruned
         return float(psutil.pid_exists(int(Path("pid").read_text())))
-    """  # noqa: E501
+    """
     lab.run(source, "--cpu-slots", 1, "--trials", 2)
     assert lab.trials()[1]["values"] == [0]
 

@@ -47,7 +47,7 @@ def new_study():
 def check(study):
     assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED"]
     assert study.best_value > 0.85
-"""  # noqa: E501
+"""
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

@@ -192,7 +192,7 @@ def test_a_callback_can_pickle_the_study_and_trip_over_a_failed_trial(optimize):
     assert b"gpusched._" not in saved[-1] and pickle.loads(saved[-1]).best_value == 1
 
 
-@pytest.mark.parametrize("kind", ["tpe", "grid"])
+@pytest.mark.parametrize("kind", ["random", "grid"])
 def test_choices_may_be_objects(lab, kind):
     source = f"""
     class Scaler:
@@ -206,7 +206,7 @@ def test_choices_may_be_objects(lab, kind):
         return [choice is known for known in CHOICES].index(True)
 
     grid = optuna.samplers.GridSampler({{"choice": CHOICES}})
-    study = optuna.create_study(sampler=grid if {kind == "grid"} else None)
+    study = optuna.create_study(sampler=grid if {kind == "grid"} else optuna.samplers.RandomSampler())
     study.optimize(objective, 14)
     print(len(study.trials), all(t.state.name == "COMPLETE" for t in study.trials))
     """

@@ -1,0 +1,101 @@
+"""`nox` runs the checks that every change must pass. The other sessions are run by name."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "tests", "oldest", "package"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+ROOT = Path(__file__).parent
+OLDEST_PYTHON = "3.10"
+# A small CPU build of each, so that the tests need no CUDA download.
+FRAMEWORKS = ["torch==2.13.0", "tensorflow-cpu", "scikit-learn"]
+INTEGRATIONS = [
+    *["optuna-integration", "lightning", "xgboost-cpu", "lightgbm", "hydra-core", "cmaes"],
+    *["ipykernel", "nbclient", "psycopg2-binary"],
+]
+CORE_TESTS = ["run", "library", "optuna", "unchanged", "resume", "start_methods", "formats"]
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    session.install("-e", ".[report,tensorboard]", "ruff", "mypy", "import-linter")
+    session.install("types-psutil", "types-PyYAML")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    session.install("-e", ".[test,report,tensorboard]", *FRAMEWORKS, *INTEGRATIONS)
+    _compile(session)
+    session.run(
+        "pytest", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal", *session.posargs
+    )
+
+
+@nox.session(python=OLDEST_PYTHON)
+def oldest(session: nox.Session) -> None:
+    """The core tests on the oldest Python and Optuna that gpusched supports."""
+    session.install("-e", ".[test]", "optuna==4.0.0")
+    _compile(session)
+    files = [f"tests/test_{name}.py" for name in CORE_TESTS]
+    session.run("pytest", "-n", "auto", "--maxprocesses", "8", *(session.posargs or files))
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Install from the wheel and from a git URL, and run a study with each, outside the checkout."""
+    session.install("build")
+    with tempfile.TemporaryDirectory() as outside:
+        session.run("python", "-m", "build", "--wheel", "--outdir", outside, silent=True)
+        shutil.copy(ROOT / "examples" / "quadratic.py", outside)
+        typed = "import gpusched, os; assert 'py.typed' in os.listdir(gpusched.__path__[0])"
+        for source in [*Path(outside).glob("*.whl"), f"git+{ROOT.as_uri()}"]:
+            session.run("pip", "uninstall", "--yes", "optuna-gpusched", silent=True)
+            session.install(str(source))
+            with session.chdir(outside):
+                session.run("python", "-c", typed)
+                session.run("gpusched", "run", "quadratic.py", "--trials", "4", "--cpu-slots", "2")
+
+
+@nox.session
+def chaos(session: nox.Session) -> None:
+    """1,000 trials with random faults and 50 kills of the scheduler, per storage."""
+    session.install("-e", ".[test]")
+    session.run("pytest", "-s", "tests/test_chaos.py", env={"CHAOS": "1000 50"})
+
+
+@nox.session(venv_params=["--system-site-packages"])
+def gpu(session: nox.Session) -> None:
+    """The tests that need a real GPU, with the machine's own PyTorch and TensorFlow if it has them."""
+    session.install("-e", ".[test]")
+    if shutil.which("nvidia-smi"):
+        session.install("torch")
+    session.run("pytest", "-s", "-m", "gpu", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Every benchmark, or one: nox -s bench -- speed ray-reuse optuna-distributed"""
+    session.install(".", *FRAMEWORKS[:1])
+    name, *arguments = session.posargs or [None]
+    if any(word.startswith("ray") for word in arguments):
+        session.install("ray[tune]")
+    if "optuna-distributed" in arguments:
+        session.install("optuna-distributed")
+    for script in [name] if name else ["speed", "scale"]:
+        session.run("python", f"benchmarks/{script}.py", *arguments)
+
+
+def _compile(session: nox.Session) -> None:
+    """Tests start hundreds of interpreters, which may be forbidden to write bytecode."""
+    if os.environ.get("PYTHONDONTWRITEBYTECODE"):
+        session.run("python", "-m", "compileall", "-q", "gpusched")
