@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import sys
 
 import pytest
 from lab import ROOT, wait_for
@@ -73,3 +74,24 @@ def test_the_example(lab):
     lab.path /= "examples/queue"
     lab.cli("queue", "--cpu-slots", 2, "jobs.txt")
     assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 4
+
+
+def test_a_list_longer_than_what_is_enqueued_at_once_runs_each_job_once(lab):
+    lab.write(
+        """
+        from gpusched._api import queue
+        from gpusched._cli.main import main
+        queue._MOST_WAITING = 3
+        main()
+        """,
+        "short_queue.py",
+    )
+    jobs = [f"{HOLD if number == 5 else ':'}; echo {number} >> done" for number in range(12)]
+    program = sys.executable, "short_queue.py"
+    job = lab.spawn(*program, "queue", "--cpu-slots", 1, "-", stdin="\n".join(jobs))
+    lab.wait_for_file("held")
+    job.process.kill()
+    wait_for(lambda: not lab.processes())
+    (lab.path / "go").touch()
+    lab.spawn(*program, "resume").finish()
+    assert done(lab) == list(map(str, range(12)))

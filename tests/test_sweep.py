@@ -6,7 +6,9 @@ import json
 import shutil
 import signal
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 from lab import ROOT, wait_for
 
@@ -301,3 +303,14 @@ def test_the_examples(lab):
     assert len(lab.study().trials) == 20 and lab.study().best_value < 0.02
     lab.cli(*SWEEP, "--sampler", "grid", "-p", "level=int(1,9)", "--", "./compress.sh", "{level}")
     assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 9
+
+
+def test_a_signal_to_every_process_interrupts_the_trial_and_gives_no_result(lab):
+    script = "trap 'exit 0' TERM; echo loss=1; touch started; sleep 600 & wait"
+    job = lab.start(*SWEEP, *ONE, "--metric", "loss", *shell(script))
+    lab.wait_for_file("started")
+    for process in lab.processes():  # as Slurm and systemd do
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    job.finish(143)
+    assert lab.trials()[0]["cause"] == "interrupted"

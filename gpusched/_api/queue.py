@@ -1,4 +1,4 @@
-"""`gpusched queue`: a study whose trials are all enqueued, one for each job."""
+"""`gpusched queue`: a study whose trials are enqueued, one for each job."""
 
 import shutil
 import sys
@@ -12,8 +12,12 @@ from gpusched._api.session import use_session
 from gpusched._tasks.commands import JOB, QueuedJobs
 from gpusched._values.errors import SetupError
 from gpusched._values.events import Invocation
+from gpusched._values.settings import MAX_SLOTS
 from gpusched._values.units import counted
 from gpusched._views.console import say
+
+# Optuna goes through all waiting trials to start one, so a long list is enqueued as it is needed.
+_MOST_WAITING = 2 * MAX_SLOTS
 
 
 def run_queue(typed: Invocation, session: CommandSession) -> None:
@@ -29,13 +33,16 @@ def run_queue(typed: Invocation, session: CommandSession) -> None:
         sampler=optuna.samplers.RandomSampler(),
         pruner=optuna.pruners.NopPruner(),
     )
-    for number in range(1, len(jobs) + 1):
-        study.enqueue_trial({JOB: number})
+    _top_up(study, len(jobs))
     withheld = (n for n, job in enumerate(jobs, 1) if settings.resume and lacks_password(job))
     shell = shutil.which("bash") or "/bin/sh"
     objective = QueuedJobs(jobs, shell, settings.grace, frozenset(withheld))
     optimize(
-        study, objective, len(jobs), max_failures=None if "max_failures" in session.flags else 0
+        study,
+        objective,
+        len(jobs),
+        callbacks=[lambda study, _: _top_up(study, len(jobs))],
+        max_failures=None if "max_failures" in session.flags else 0,
     )
     assert session.root
     trials = [t for t in session.root.summary().trials.values() if t.replaced_by is None]
@@ -43,3 +50,11 @@ def run_queue(typed: Invocation, session: CommandSession) -> None:
         say([f"{counted(left, 'job')} did not start. `gpusched resume` runs what is left."])
     if any(trial.state == "FAIL" for trial in trials):
         sys.exit(1)
+
+
+def _top_up(study: optuna.Study, jobs: int) -> None:
+    waiting = study.get_trials(deepcopy=False, states=(optuna.trial.TrialState.WAITING,))
+    latest = waiting[-1:] or study.get_trials(deepcopy=False)
+    last = max((t.system_attrs.get("fixed_params", {}).get(JOB, 0) for t in latest), default=0)
+    for number in range(last, min(jobs, last + _MOST_WAITING - len(waiting))):
+        study.enqueue_trial({JOB: number + 1})
