@@ -96,6 +96,14 @@ def opening(start: ev.RunStarted, folder: RunFolder) -> list[str]:
     ]
 
 
+def job_of(trial: TrialSummary, run: RunSummary) -> str | None:
+    """The command, if the trial is a job of `gpusched queue`, whose values mean nothing."""
+    typed = run.header.invocation if run.header else None
+    if typed is None or typed.command != "queue" or "job" not in trial.params:
+        return None
+    return typed.args[int(trial.params["job"]) - 1].replace("\\\n", "")
+
+
 def trial_line(trial: TrialSummary, run: RunSummary, folder: RunFolder) -> str:
     last = trial.attempts[-1] if trial.attempts else None
     where = f" on {run.where(last.gpus)}" if last and last.gpus else ""
@@ -110,6 +118,8 @@ def trial_line(trial: TrialSummary, run: RunSummary, folder: RunFolder) -> str:
     if trial.state == "PRUNED":
         what = "pruned" if trial.step is None else f"pruned at step {trial.step}"
         return f"Trial {trial.number} {what}{where}{took} ({show_params(trial.params)})"
+    if job := job_of(trial, run):
+        return f"Trial {trial.number} finished{where}{took}: {show_value(job)}"
     best = ", the best so far" if trial is run.best else ""
     result = f"{show_values(trial.values)} ({show_params(trial.params)})"
     return f"Trial {trial.number} finished{where}{took}: {result}{best}"
@@ -129,7 +139,7 @@ def tally(run: RunSummary) -> str:
 def results(run: RunSummary, folder: RunFolder) -> list[str]:
     """The best trial, and the failures by cause."""
     lines = []
-    if best := run.best:
+    if (best := run.best) and not job_of(best, run):
         lines.append(
             f"Best: trial {best.number}, {show_values(best.values)} ({show_params(best.params)})"
         )
