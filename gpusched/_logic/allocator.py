@@ -64,9 +64,11 @@ class Allocator:
 
     def see(self, gpus: Iterable[Gpu], host: Host, now: float) -> None:
         peaks: dict[int, int] = {}
+        guessed: set[int] = set()
         for gpu in gpus:
             self.gpus[gpu.uuid].see(gpu, host.trees, now)
             peaks |= self.gpus[gpu.uuid].peaks
+            guessed |= self.gpus[gpu.uuid].guessed
         for slot, tree in host.trees.items():
             self._peak_rss[slot] = max(self._peak_rss.get(slot, 0), tree.rss)
-        self.policy.observe(Measured(now, host, peaks))
+        self.policy.observe(Measured(now, host, peaks, guessed))

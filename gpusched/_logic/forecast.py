@@ -29,7 +29,6 @@ class Footprint:
         if peak > self.peak * MARGIN:
             self.grew_after = now - self.began
         self.peak = peak
-        self.early = self.early or (peak if self.reports else 0)
 
 
 class Outlook(NamedTuple):

@@ -82,6 +82,12 @@ class MeasuredPacking(DeclaredPacking):
         self._host, everyone = look.host, self._running.values()
         for running in everyone:
             running.footprint.see(look.peaks.get(running.slot, 0), look.time)
+            # A guess may have given part of its memory to a neighbour that has yet to allocate.
+            concerned = (
+                running.pace.crowd.members if running.slot in look.guessed else [running.pace]
+            )
+            if not running.footprint.early and all(pace.step is not None for pace in concerned):
+                running.footprint.early = running.footprint.peak
             if tree := look.host.trees.get(running.slot):
                 running.peak_rss = max(running.peak_rss, tree.rss)
         self._forecaster.update([running.footprint for running in everyone])

@@ -57,6 +57,7 @@ class Occupancy:
         self.strangers = on_idle(gpu, caller)
         self.stays: dict[int, Stay] = {}
         self.peaks: dict[int, int] = {}
+        self.guessed: set[int] = set()
         self._left: list[Stay] = []  # since the look began, so it may still show them
         self._suspects: dict[int, list[Stay]] = {p.pid: [] for p in gpu.processes or ()}
         self._weighed = set(self._suspects)  # the strangers that `strangers.memory` includes
@@ -160,9 +161,11 @@ class Occupancy:
         # Where NVML names each of ours, the rest is a stranger's that it has only just listed.
         if not self._left and not self._has_figures:
             level_out(unknown, max(0, ours - sum(matched.values())))
+        alone = len(live) == 1 and not self._left
+        self.guessed = set() if alone else {stay.lease.slot for stay in unknown}
         for stay in live:
             slot = stay.lease.slot
-            if slot in matched or (len(live) == 1 and not self._left):
+            if slot not in self.guessed:
                 stay.certain_peak = max(stay.certain_peak, stay.memory)
             self.peaks[slot] = max(stay.certain_peak, stay.memory)  # guesses must not pile up
 

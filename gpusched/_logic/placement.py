@@ -78,7 +78,8 @@ class Measured:
 
     time: float
     host: Host
-    peaks: Mapping[int, int]  # GPU memory so far, by slot; inferred where NVML does not tell
+    peaks: Mapping[int, int]  # GPU memory so far, by slot
+    guessed: Collection[int] = ()  # the slots whose share of a GPU's memory NVML does not tell
 
 
 class Policy(Protocol):

@@ -75,6 +75,11 @@ class Pace:
             return None
         return median(seconds / steps for seconds, steps in spans)
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether it lived long enough to have been compared at two levels."""
+        return sum(map(len, self._spans.values())) >= 6 and any(map(self.step_time, self._spans))
+
     def forget_all_but(self, level: int) -> None:
         for other in self._spans.keys() - {level}:
             del self._spans[other]
@@ -161,7 +166,7 @@ class Tuner:
                 rate = test.entrants.popleft().rate
                 test.rates += [rate] * self._tests(round(crowd))
             self._weigh_durations(test)
-        elif len(self._rates) >= 2:
+        elif len(self._rates) >= 2 and not pace.is_timed:  # else a report begins a better test
             self._begin(pace)
 
     def _tests(self, level: int) -> bool:
@@ -192,10 +197,15 @@ class Tuner:
         freedom = sum(map(len, samples)) - 2
         error = math.sqrt(squares / freedom * sum(1 / len(rates) for rates in samples))
         gain = (means[0] - means[1]) * (1 if self._upward else -1)
-        test.promising = self._upward and gain > _WORTH
-        sure = abs(gain - _WORTH) > (1.5 + 4 / freedom) * error
+        test.promising = self._upward and gain - error > _WORTH
+        doubt, ideal = (2 + 4 / freedom) * error, abs(math.log(test.level / self.limit))
+        # Ruling out a small gain would take many trials at a level that may be losing.
+        sure = gain - doubt > _WORTH if gain > _WORTH else gain + doubt < 0.7 * ideal
         if sure or len(test.rates) >= _MOST_TRIALS:
             self._conclude(gain)
+        elif self._upward and len(test.rates) > 2 * len(self._rates):
+            # More cannot help: what is lacking is durations at the limit.
+            self._conclude(gain if gain > 0.6 * ideal else 0.0)
 
     def _conclude(self, gain: float) -> None:
         assert self._experiment
@@ -214,10 +224,11 @@ class Tuner:
 
     def _stay(self) -> None:
         """Try the other direction later: a search drifts towards other kinds of trial."""
+        cost = self._experiment.ended if self._experiment and self.limit == 1 else 0
         self._experiment, strode = None, self._upward and self._stride > 1
         self._stride = 1
         if strode and self.limit != LEVELS[-1]:  # the level in between may yet pay
             return
         self._upward = not self._upward
-        self._rest = self._patience * self.limit * len(self.gpus)
+        self._rest = self._patience * max(self.limit * len(self.gpus), cost // 2)
         self._patience *= 2
