@@ -76,8 +76,8 @@ _ADVICE_BY_CAUSE: dict[Cause | None, str] = {
     "gpu-oom": "Use a smaller batch or model; --prune-on oom steers the sampler away.",
     "host-oom": "Run fewer trials at once, or load less data in each.",
     "timeout": "Raise --trial-timeout; --prune-on timeout steers the sampler away.",
-    "exit": "The objective must return its value, not exit.",
 }
+_EXIT_ADVICE = "The objective must return its value, not exit."
 
 
 def conclude(
@@ -144,4 +144,6 @@ def _diagnose(outcome: Outcome, evidence: str) -> Outcome:
         elif _GPU_OOM.search(evidence):
             cause = "gpu-oom"
     known = next((advice for pattern, advice in _ADVICE if re.search(pattern, evidence)), None)
+    if cause == "exit" and outcome.message.endswith("no result"):  # a command is meant to exit
+        known = known or _EXIT_ADVICE
     return replace(outcome, cause=cause, advice=known or _ADVICE_BY_CAUSE.get(cause, ""))
