@@ -52,7 +52,7 @@ def oldest(session: nox.Session) -> None:
 
 @nox.session
 def package(session: nox.Session) -> None:
-    """Install from the wheel and from a git URL, and run a study with each, outside the checkout."""
+    """Install from the wheel and from a git URL, and run a study with each, elsewhere."""
     session.install("build")
     with tempfile.TemporaryDirectory() as outside:
         session.run("python", "-m", "build", "--wheel", "--outdir", outside, silent=True)
@@ -75,7 +75,7 @@ def chaos(session: nox.Session) -> None:
 
 @nox.session(venv_params=["--system-site-packages"])
 def gpu(session: nox.Session) -> None:
-    """The tests that need a real GPU, with the machine's own PyTorch and TensorFlow if it has them."""
+    """The tests that need a real GPU, with the machine's own frameworks if it has them."""
     session.install("-e", ".[test]")
     if shutil.which("nvidia-smi"):
         session.install("torch")

@@ -47,7 +47,9 @@ def _check_same_study(study: optuna.Study, run: RunSummary, home: Home) -> None:
         fault = f"was kept in {recorded.storage or 'memory'}"
     elif study.study_name != recorded.study_name and not unnamed:
         fault = f"was named {recorded.study_name}"
-    elif not in_memory and max(run.trials, default=-1) >= len(study.get_trials(deepcopy=False)):
+    elif not in_memory and max(run.trials, default=-1) >= study._storage.get_n_trials(
+        study._study_id
+    ):
         fault = f"had trials that {recorded.storage} no longer holds"
     else:
         return

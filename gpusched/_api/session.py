@@ -3,10 +3,10 @@
 import os
 import sys
 import threading
-import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from gpusched._record.folder import RunFolder, new_folder, recent_folders
 from gpusched._values.events import Invocation
@@ -38,9 +38,8 @@ class Session:
     serving: set[int] = field(default_factory=set)  # the threads that run a study's callbacks
     tried: int = 0
     succeeded: int = 0
-    _homes: "weakref.WeakKeyDictionary[Any, Home]" = field(
-        default_factory=weakref.WeakKeyDictionary
-    )
+    # By storage and id, since integrations wrap one study in several objects.
+    _homes: WeakKeyDictionary[Any, dict[int, Home]] = field(default_factory=WeakKeyDictionary)
     _studies: int = 0
 
     raises_if_all_fail = True
@@ -66,10 +65,11 @@ class Session:
         return "study" if study_name.startswith(AUTO_NAME) else study_name
 
     def home_of(self, study: Any, settings: Settings) -> Home:
-        home = self._homes.get(study)
+        homes = self._homes.setdefault(study._storage, {})
+        home = homes.get(study._study_id)
         if home is None or self._moves(home, settings):
             home = Home(self._folder_for(study, settings), self._studies)
-            self._homes[study] = home
+            homes[study._study_id] = home
             self._studies += 1
         return home
 

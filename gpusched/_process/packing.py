@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 from collections.abc import Iterator
+from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
@@ -72,6 +73,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._stand_ins[id(value)]
         if isinstance(value, ModuleType):
             self.modules[value.__name__] = None
+            if type(value) is not ModuleType and value.__name__ in sys.modules:
+                return import_module, (value.__name__,)  # such as torch.backends.cudnn
         elif isinstance(value, type | FunctionType):
             self.modules[str(value.__module__)] = None
             if parcel.main_namespace().get(name := value.__name__) is value:

@@ -78,7 +78,7 @@ class StudyAdapter:
                 self._redo += recover(self._ledger, self._settings.rerun_failed)
             study._stop_flag = False
             study.sampler.reseed_rng()  # or a seeded one would suggest its first points again
-        trials = study.get_trials(deepcopy=False)
+        trials = self._ledger.all_trials()
         self.size = len(trials)
         for trial in trials:
             if trial.state == TrialState.WAITING:
@@ -90,7 +90,7 @@ class StudyAdapter:
 
     def end(self) -> None:
         if self._mirror:
-            self.size = len(self._study.get_trials(deepcopy=False))
+            self.size = len(self._ledger.all_trials())
         self._cleanup.close()
 
     def may_have_work(self, budget_left: bool) -> bool:
@@ -116,7 +116,7 @@ class StudyAdapter:
         self._heartbeat.sweep()
         course = self._recorder.summary.calls[-1].course  # a steered budget replaces the total
         total = None if course and course.n_trials is not None else self._settings.total_trials
-        if total is not None and marks.counted_trials(self._study.get_trials(False)) >= total:
+        if total is not None and marks.counted_trials(self._ledger.all_trials()) >= total:
             return Supply.SPENT
         if (state := supply(self._study, self._running.keys())) is not Supply.READY:
             if state is Supply.SPENT:

@@ -105,7 +105,16 @@ class Ledger:
         values = tuple(frozen.values) if frozen.values else None
         state: Any = frozen.state.name
         params = hide(as_json(frozen.params))
-        self.recorder.write(TrialFinished(frozen.number, state, values, cause, params, hide(attrs)))
+        self.recorder.write(
+            TrialFinished(
+                frozen.number, state, values, cause, params, hide(attrs), _is_feasible(frozen)
+            )
+        )
+
+
+def _is_feasible(frozen: FrozenTrial) -> bool:
+    named = getattr(frozen, "constraints", {})  # from Optuna 5 on
+    return all(x <= 0 for x in (*named.values(), *(frozen.system_attrs.get("constraints") or ())))
 
 
 def _abridged(value: object) -> object:

@@ -113,7 +113,7 @@ class Mirror:
             (Op.STUDY_SYSTEM_ATTR, self._storage.get_study_system_attrs(self._study_id)),
         ]:
             yield from (self._attr(op, key, value, study_id=0) for key, value in attrs.items())
-        for trial in study.get_trials(deepcopy=False):
+        for trial in self._storage.get_all_trials(self._study_id, deepcopy=False):
             yield from self._whole_trial(trial)
 
     def _whole_trial(self, trial: FrozenTrial) -> Iterator[Line]:

@@ -62,7 +62,7 @@ def restore(study: optuna.Study, path: Path, size: int | None = None) -> None:
         study.set_user_attr(key, value)
     for key, value in journal.get_study_system_attrs(0).items():
         storage.set_study_system_attr(study._study_id, key, value)
-    present = study.get_trials(deepcopy=False)
+    present = storage.get_all_trials(study._study_id, deepcopy=False)
     for trial in journal.get_all_trials(0, deepcopy=False)[:size]:
         if trial.number >= len(present):
             trial_id = storage.create_new_trial(study._study_id)

@@ -163,6 +163,7 @@ class TrialFinished(_Event):
     cause: Cause | None = None
     params: dict[str, Any] = {}
     user_attrs: dict[str, Any] = {}
+    feasible: bool = True  # it breaks no constraint
 
 
 Event = (

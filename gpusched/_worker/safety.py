@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 import time
 import warnings
@@ -46,7 +47,17 @@ def thread_in_the_way() -> str | None:
     deadline = time.monotonic() + 0.5  # a thread that was told to stop takes a moment
     while (names := _native_threads()) and time.monotonic() < deadline:
         time.sleep(0.002)
-    return names[0] if names else None
+    return names[0] if names and not _are_torchs_pool(len(names)) else None
+
+
+def _are_torchs_pool(count: int) -> bool:
+    """The first torch.set_num_threads(n) starts n - 1 nameless threads, which torch starts anew in
+    a forked child. If calling it again starts none, then these are they."""
+    torch = sys.modules.get("torch")
+    if torch is None or count != torch.get_num_threads() - 1:
+        return False
+    torch.set_num_threads(count + 1)
+    return len(_native_threads()) == count
 
 
 def _native_threads() -> list[str]:
