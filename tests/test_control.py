@@ -101,6 +101,14 @@ def test_finish_keeps_the_running_trials_and_resume_does_the_rest(lab):
     assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 5
 
 
+def test_a_new_budget_replaces_a_total(lab):
+    job = begin(lab, "--cpu-slots", 1, "--total-trials", 2, running=1)
+    assert "takes the place of --total-trials" in lab.cli("control", "trials", 4).out
+    release(lab, "all")
+    job.finish()
+    assert len(lab.trials()) == 4
+
+
 def test_bad_orders_are_refused_and_the_run_goes_on(lab):
     lab.machine(3)
     lab.env["CUDA_VISIBLE_DEVICES"] = "0,1"

@@ -41,6 +41,17 @@ def objective(trial):
     assert "only one of" in lab.cli("status", "--csv", "--json", status=2).err
 
 
+def test_a_queue_shows_its_commands_and_no_best_value(lab):
+    pytest.importorskip("plotly")
+    (lab.path / "jobs.txt").write_text("echo one\necho two\n")
+    lab.cli("queue", "--cpu-slots", 1, "jobs.txt")
+    rows = csv.DictReader(io.StringIO(lab.cli("status", "--csv").out))
+    assert [row["command"] for row in rows] == ["echo one", "echo two"]
+    lab.cli("report")
+    page = (lab.folder / "report.html").read_text()
+    assert "echo two" in page and "Best parameters" not in page
+
+
 def read_back(folder):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from tensorboard.plugins.hparams import metadata

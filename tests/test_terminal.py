@@ -79,6 +79,15 @@ def test_sixteen_gpus_fit_80_by_24_and_a_resize_leaves_no_trace(lab, terminal):
     assert re.search(r"The GPUs were in use \d+% of the time", everything)
 
 
+def test_a_board_that_fills_the_screen_stays_out_of_the_history(lab, terminal):
+    lab.write(STUDY)
+    terminal.open(f"{GPUSCHED} run study.py --cpu-slots 8 --trials 10", 80, 10)
+    terminal.showing("and 5 more, of which 5 busy")
+    (lab.path / "go").touch()
+    terminal.showing("status=0")
+    assert "elapsed" not in terminal.screen("-S", "-")
+
+
 def test_the_scripts_own_output_passes_the_board_unharmed(lab, terminal):
     lab.write(
         """

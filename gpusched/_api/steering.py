@@ -78,7 +78,7 @@ def give_order(folder: RunFolder, order: orders.Order) -> str:
 
 
 def _connect(folder: RunFolder) -> socket.socket:
-    """Waits for a run that is still starting, or is between two `optimize` calls."""
+    """Waits for a run that is still starting."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while folder.is_live():
         connection = socket.socket(socket.AF_UNIX)

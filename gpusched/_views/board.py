@@ -7,7 +7,7 @@ from gpusched._logic.tracker import Tracker
 from gpusched._values.devices import Gpu
 from gpusched._values.text import printable
 from gpusched._values.units import show_duration
-from gpusched._views.lines import show_params, show_values
+from gpusched._views.lines import job_of, show_params, show_values
 
 _SILENCE_SECONDS = 60.0
 
@@ -23,7 +23,7 @@ class Running:
 @dataclass(frozen=True)
 class Row:
     label: str
-    memory: str  # empty for a CPU slot, as is utilisation
+    memory: str  # empty where there is no reading to show, as is utilisation
     utilization: str
     trials: list[Running]
     why_idle: str  # with trials: why no more will come
@@ -69,7 +69,7 @@ def make_board(tracker: Tracker, now: float) -> Board:
 
 
 def _rounded(seconds: float) -> str:
-    return show_duration(int(max(0.0, seconds)))
+    return show_duration(round(max(0.0, seconds)))
 
 
 def _condition(tracker: Tracker, now: float) -> str:
@@ -110,11 +110,12 @@ def _common_reason(tracker: Tracker, now: float) -> str:
 def _gpu_rows(run: RunSummary, reason: str, now: float) -> list[Row]:
     own = [gpu for uuid, gpu in run.gpus.items() if uuid in run.pool or uuid in run.withdrawn]
     rows = []
-    for gpu in sorted(own, key=lambda gpu: gpu.index):
+    for gpu in sorted(own, key=lambda gpu: (gpu.index, gpu.instance or 0)):
         trials = [_running(trial, now) for trial in run.trials_on(gpu.uuid)]
         why = run.withdrawn.get(gpu.uuid) or ("" if trials else run.waiting.get(gpu.label, reason))
         load = "?%" if gpu.utilization is None else f"{gpu.utilization}%"
-        rows.append(Row(gpu.label, _memory(gpu), load, trials, single_line(why)))
+        meters = ("", "") if run.calls[-1].ended else (_memory(gpu), load)  # or they would be stale
+        rows.append(Row(gpu.label, *meters, trials, single_line(why)))
     return rows
 
 
@@ -152,6 +153,7 @@ def _best(tracker: Tracker) -> list[str]:
         )
         for index, records in enumerate(tracker.records)
         for best in records[-1:]
+        if not job_of(best, tracker.run)
     ]
 
 

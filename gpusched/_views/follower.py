@@ -30,7 +30,8 @@ class View:
 class Follower:
     """Passes on the events that are written after it was made."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, *, forgiving: bool = True) -> None:
+        self._forgiving = forgiving  # False where there is no run to protect
         self.tracker = Tracker()
         self.views: Sequence[View] = ()
         self._reader = EventReader(folder.events)
@@ -58,6 +59,8 @@ class Follower:
         try:
             call(*arguments)
         except Exception as error:
+            if not self._forgiving:
+                raise
             if part not in self._faulty:
                 self._faulty.append(part)
                 warn_of(type(part).__name__, error)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TextIO
 
 from gpusched._record.folder import RunFolder
@@ -21,7 +21,11 @@ def check_views(settings: Settings) -> None:
 
 def open_views(folder: RunFolder, settings: Settings) -> AbstractContextManager[object]:
     """Entered before the run's first event, and left after its last."""
-    follower = Follower(folder)
+    try:
+        follower = Follower(folder)
+    except Exception as error:
+        warn_of("Follower", error)
+        return nullcontext()
     views: list[View] = [TrialOutput(folder)] if settings.show_output else []
     try:
         views += _main_views(folder, settings.quiet)
@@ -40,7 +44,7 @@ def _main_views(folder: RunFolder, quiet: bool) -> list[View]:
 
 
 def board_on(stream: TextIO | None) -> list[View]:
-    """None unless the stream is a terminal that can show one."""
+    """Empty unless the stream is a terminal that can show one."""
     if stream is None or not stream.isatty() or os.environ.get("TERM", "dumb") in ("dumb", ""):
         return []
     from gpusched._views.terminal import TerminalBoard

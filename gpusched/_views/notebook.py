@@ -21,12 +21,13 @@ _FRAME_SECONDS = 1.0
 _MOST_NOTES, _MOST_ROWS, _MOST_PLOTS, _MOST_POINTS = 8, 64, 4, 300
 # Colours that can be read on a light and on a dark page; all else is inherited.
 _BLUE, _RED, _AMBER, _GREY = "#2f8be0", "#e5484d", "#c98500", "#888"
-_CELL = "text-align:left;padding:1px 14px 1px 0;vertical-align:top;border:0"
+_CELL = "text-align:left;padding:1px 14px 1px 0;vertical-align:top;border:0;white-space:nowrap"
 
 
 def in_notebook() -> bool:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return getattr(shell, "kernel", None) is not None
+    is_spyder = type(shell).__name__ == "SpyderShell"  # a kernel whose console cannot update
+    return getattr(shell, "kernel", None) is not None and not is_spyder
 
 
 class NotebookDisplay(View):
@@ -75,7 +76,7 @@ def bundle(tracker: Tracker, folder: RunFolder, notes: Sequence[str]) -> dict[st
     parts = [
         _progress(board),
         _table(board.rows),
-        *(_plot(tracker, index) for index in range(min(len(tracker.records), _MOST_PLOTS))),
+        *(_plot(tracker, index) for index in range(min(len(board.best), _MOST_PLOTS))),
         *(_line(text, _RED if text.startswith("Failed") else "inherit") for text in below),
         *(_line(text, _AMBER if text.startswith("Warning") else _GREY) for text in notes),
         _line(f"{opening[-1].strip()}, as of {time.strftime('%H:%M:%S')}", _GREY),

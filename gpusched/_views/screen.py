@@ -30,9 +30,12 @@ class Screen:
         self._claim()  # now, since a tqdm bar keeps the `write` that it first finds
 
     def size(self) -> tuple[int, int]:
-        """The room for lines: the cursor keeps a row, and the last column is left free."""
+        """The room for lines: the cursor keeps a row, and the last column is left free.
+
+        So is the first row: tmux answers an erase from there by saving the screen to its history.
+        """
         columns, rows = os.get_terminal_size(self._stream.fileno())
-        return (columns or 80) - 1, (rows or 24) - 1
+        return (columns or 80) - 1, (rows or 24) - 2
 
     def show(self, lines: list[str]) -> None:
         with self._lock:

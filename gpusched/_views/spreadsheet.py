@@ -12,6 +12,7 @@ from gpusched._logic.summary import TrialSummary
 from gpusched._record.eventlog import EventReader
 from gpusched._record.folder import RunFolder
 from gpusched._values.text import printable
+from gpusched._views.lines import job_of
 
 # Where the list separator is a semicolon or a tab, a spreadsheet starts a cell after each.
 _FORMULA = re.compile(r"""(^|[;\t\n])(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
@@ -31,6 +32,7 @@ def trial_table(chronicle: Chronicle) -> tuple[list[str], list[list[Any]]]:
     columns = [
         *("number", "state", *values),
         *(name for name in names if name.startswith("params_")),
+        *(["command"] if any(record["command"] for record in records) else []),
         *("cause", "device", "attempts", "datetime_start", "seconds", "step"),
         *(name for name in names if name.startswith(("metrics_", "user_attrs_"))),
         "message",
@@ -46,6 +48,7 @@ def _record(trial: TrialSummary, value_names: list[str], chronicle: Chronicle) -
         "number": trial.number,
         "state": trial.state,
         **dict(zip(value_names, trial.values or (), strict=False)),
+        "command": job_of(trial, chronicle.run),
         "cause": trial.cause,
         "device": chronicle.run.where(attempts[-1].gpus) if attempts else None,
         "attempts": len(attempts),

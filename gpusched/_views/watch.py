@@ -14,7 +14,7 @@ from gpusched._views.status import standing_lines, status_lines
 
 def watch_run(folder: RunFolder) -> None:
     """Returns when the run has ended or died."""
-    live, follower = folder.is_live(), Follower(folder)
+    live, follower = folder.is_live(), Follower(folder, forgiving=False)
     run, board = follower.tracker.run, board_on(sys.stdout)
     if live and board and run.calls:
         say(lines.opening(run.calls[-1].started, folder), sys.stdout)

@@ -12,7 +12,7 @@ from gpusched._logic.pareto import pareto_front
 from gpusched._logic.summary import TrialSummary
 from gpusched._values.text import printable, shorten
 from gpusched._values.units import show_duration
-from gpusched._views.lines import show_params, show_values
+from gpusched._views.lines import job_of, show_params, show_values
 
 Figure = dict[str, Any]
 
@@ -76,7 +76,8 @@ def _lanes(chronicle: Chronicle) -> dict[str, list[Span]]:
     """By GPU, then by CPU slot. A GPU that never had a trial has its lane too."""
     gpus = chronicle.run.gpus
     lanes: dict[str, list[Span]] = {
-        uuid: [] for uuid in sorted(chronicle.held, key=lambda uuid: gpus[uuid].index)
+        uuid: []
+        for uuid in sorted(chronicle.held, key=lambda uuid: (gpus[uuid].index, gpus[uuid].label))
     }
     for span in sorted(chronicle.spans, key=lambda span: -1 if span.gpus else span.slot):
         for key in span.gpus or [f"CPU {span.slot}"]:
@@ -177,6 +178,7 @@ def _completed(chronicle: Chronicle) -> list[TrialSummary]:
         trial
         for _, trial in sorted(chronicle.run.trials.items())
         if trial.state == "COMPLETE" and len(trial.values or ()) == objectives
+        if not job_of(trial, chronicle.run)
     ]
 
 

@@ -115,18 +115,19 @@ def _page(chronicle: Chronicle, folder: RunFolder, live: bool, plotly: str) -> s
 
 def _overview(chronicle: Chronicle, folder: RunFolder, live: bool) -> Iterator[str]:
     run, share = chronicle.run, lines.gpu_share(chronicle.run.calls)
+    best = run.best if run.best and not lines.job_of(run.best, run) else None
     facts = {
         "State": run_state(run, live),
         "Trials": lines.tally(run),
         "Running time": show_duration(chronicle.clock),
         "GPUs in use": None if share is None else f"{share:.0%} of the time",
-        "Best": run.best and f"{lines.show_values(run.best.values)} (trial {run.best.number})",
+        "Best": best and f"{lines.show_values(best.values)} (trial {best.number})",
     }
     yield '<dl id="facts">'
     yield from (f"<div><dt>{k}</dt><dd>{_text(v)}</dd></div>" for k, v in facts.items() if v)
     yield "</dl>"
-    if run.best:
-        yield f"<p>Best parameters: <code>{_text(lines.show_params(run.best.params))}</code></p>"
+    if best:
+        yield f"<p>Best parameters: <code>{_text(lines.show_params(best.params))}</code></p>"
     if run.calls:
         start, ended = run.calls[-1].started, run.calls[-1].ended
         models = ", ".join(sorted({gpu.name or "unknown model" for gpu in run.gpus.values()}))
