@@ -127,6 +127,14 @@ def test_auto_packs_what_gains_and_backs_off_from_what_does_not(load, least_gain
     assert alone.seconds / auto(jobs).run().seconds > least_gain
 
 
+@pytest.mark.parametrize("steps", range(12, 40, 4))
+def test_auto_gets_on_when_trials_end_in_the_middle_of_a_comparison(steps):
+    rng = random.Random(steps)
+    jobs = [Job(steps, 0.1 * 2 ** rng.random(), GIB, 0.25, start_seconds=0.03) for _ in range(100)]
+    alone = sum(job.steps * job.step_seconds for job in jobs)
+    assert alone / auto(jobs).run().seconds > 3
+
+
 def test_auto_steps_down_when_the_search_drifts_to_trials_that_gain_nothing():
     run = auto(varied(20, load=0.3) + varied(200, load=1.0, friction=0.2, start_seconds=0.1))
     aims = []

@@ -14,6 +14,8 @@ LEVELS = (1, 2, 3, 4, 6, 8, 12, 16)
 _WORTH = math.log(1.05)  # a fuller GPU must do this much more
 _SHORTEST_SPAN = 0.25  # seconds; over less, the jitter of messages drowns the step time
 _ENOUGH_SECONDS, _LONG_SECONDS = 1.0, 10.0
+_SPANS = 8
+_CLEAR = 0.15  # a gain nearer than this to the threshold waits for more spans
 _MOST_TRIALS = 64  # durations at a level, after which their mean is believed
 
 
@@ -43,7 +45,7 @@ class Pace:
         self._first = self._last = (now, 0)
         self._span_began = now
         self._at_start = self._at_span = crowd.totals(now)
-        self._spans: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=8))
+        self._spans: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_SPANS))
         crowd.members.append(self)
 
     def advance(self, step: int, now: float) -> bool:
@@ -79,6 +81,10 @@ class Pace:
     def is_timed(self) -> bool:
         """Whether it lived long enough to have been compared at two levels."""
         return sum(map(len, self._spans.values())) >= 6 and any(map(self.step_time, self._spans))
+
+    def knows_well(self, level: int) -> bool:
+        spans = self._spans.get(level, ())
+        return len(spans) == _SPANS or sum(span[0] for span in spans) >= _LONG_SECONDS
 
     def forget_all_but(self, level: int) -> None:
         for other in self._spans.keys() - {level}:
@@ -127,7 +133,11 @@ class Tuner:
 
     def limit_on(self, uuid: str) -> int:
         test = self._experiment
-        return test.level if test and (test.uuid == uuid or test.promising) else self.limit
+        if test is None or not (test.uuid == uuid or test.promising):
+            return self.limit
+        # The trials that were to be compared have ended too soon: measure the limit afresh.
+        lacks_baseline = len(self._rates) < 2 <= len(test.rates)
+        return self.limit if lacks_baseline else test.level
 
     def abandon(self, uuid: str) -> None:
         if self._experiment and self._experiment.uuid == uuid:
@@ -145,11 +155,16 @@ class Tuner:
         if test is None:
             if level == self.limit:
                 self._begin(pace)
-        elif pace.uuid == test.uuid and self._tests(level) and (after := pace.step_time(level)):
+            return
+        level = test.level if level == self.limit else level  # either may have come first
+        if pace.uuid == test.uuid and self._tests(level) and (after := pace.step_time(level)):
             # Fluid's test, with the part of a trial that no neighbour slows left as it is.
             outside = median(self._outside) if self._outside else 0.0
             gain = math.log(level / self.limit / (outside + (1 - outside) * after / before))
-            test.gains[pace] = gain if level > self.limit else -gain
+            gain = gain if level > self.limit else -gain
+            if abs(gain - _WORTH) < _CLEAR and not pace.knows_well(level):
+                return
+            test.gains[pace] = gain
             if 2 * len(test.gains) >= min(self.limit, level):
                 self._conclude(median(test.gains.values()))
 
@@ -205,7 +220,10 @@ class Tuner:
             self._conclude(gain)
         elif self._upward and len(test.rates) > 2 * len(self._rates):
             # More cannot help: what is lacking is durations at the limit.
-            self._conclude(gain if gain > 0.6 * ideal else 0.0)
+            if gain > 0.3 * ideal and gain - error < _WORTH:
+                self._experiment, self._rest = None, len(test.rates) // 2
+            else:
+                self._conclude(gain if gain > 0.3 * ideal else 0.0)
 
     def _conclude(self, gain: float) -> None:
         assert self._experiment
