@@ -8,6 +8,8 @@ import pytest
 from fake_gpu import Foreign, Gpu
 from lab import wait_for
 
+from gpusched._gpus.claims import holder_of
+
 HOLDS = """
 import fake_gpu
 
@@ -254,3 +256,17 @@ def test_a_job_that_arrives_in_mid_run_is_left_its_gpu(lab):
     (lab.path / "end").touch()
     job.finish()
     assert attempts_of(lab)[-1]["gpus"] == [gpus[1].uuid]
+
+
+def test_a_gpu_that_is_given_back_is_free_for_another_run_and_can_return(lab):
+    (gpu,) = lab.machine(1)
+    lab.write(HOLDS)
+    job = lab.start("run", "study.py", "--trials", 2, env={"UNTIL": "go"})
+    lab.wait_for_file("here-0")
+    lab.cli("control", "give-back", 0)
+    assert holder_of(gpu.uuid)
+    (lab.path / "go").touch()
+    job.wait_to_say("Waiting for GPU 0: given back")
+    assert holder_of(gpu.uuid) is None
+    lab.cli("control", "add-gpu", 0)
+    job.finish()

@@ -127,7 +127,7 @@ class Tuner:
         self._upward = True
         self._stride = 1  # two levels at a time while neighbours cost next to nothing
         self._rest = 0  # trials to end before the next experiment
-        self._patience = 4
+        self._patience, self._fresh_starts = 4, 2
         self._rates: deque[float] = deque(maxlen=2 * _MOST_TRIALS)  # at the limit
         self._outside: deque[float] = deque(maxlen=16)
 
@@ -175,7 +175,9 @@ class Tuner:
             self._rates.append(pace.rate)
             if (share := pace.share_outside_steps(now)) is not None:
                 self._outside.append(share)
-        if test := self._experiment:
+        if self._lost_its_subject(pace):
+            self._experiment, self._fresh_starts = None, self._fresh_starts - 1
+        elif test := self._experiment:
             test.ended += 1
             while test.entrants and (crowd := test.entrants[0].mean_crowd) is not None:
                 rate = test.entrants.popleft().rate
@@ -183,6 +185,12 @@ class Tuner:
             self._weigh_durations(test)
         elif len(self._rates) >= 2 and not pace.is_timed:  # else a report begins a better test
             self._begin(pace)
+
+    def _lost_its_subject(self, ended: Pace) -> bool:
+        """Whether the one trial that was timed alone has gone. Timing another beats durations."""
+        test = self._experiment
+        first = test and self.limit == 1 and self._fresh_starts and test.uuid == ended.uuid
+        return bool(first and ended.step_time(1) and len(self._rates) < 2)
 
     def _tests(self, level: int) -> bool:
         """Memory may stop a GPU short of the level that the experiment allows."""
