@@ -140,7 +140,7 @@ class Settings:
         0, _from_zero, "--retries", "N", "Further attempts at a failed trial (default 0).")
     max_failures: int = _setting(
         10, _from_zero, "--max-failures", "N",
-        "Failures in a row that stop the run (default 10; 0 for no limit).")
+        "Failures in a row that stop the run (default 10, none for queue; 0 for no limit).")
     prune_on: frozenset[str] = _setting(
         frozenset(), _prunable_causes, "--prune-on", "CAUSES",
         "Record these failures as pruned: oom, gpu-oom, host-oom, timeout, stalled.")

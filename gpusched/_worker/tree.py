@@ -88,7 +88,7 @@ class ChildSignals:
         poll = select.poll()  # not `selectors`: after a fork, each page touched is copied
         for descriptor in (self._read, *descriptors):
             poll.register(descriptor, select.POLLIN)
-        ready = {descriptor for descriptor, _ in poll.poll(timeout * 1000)}
+        ready = {descriptor for descriptor, _ in poll.poll(max(timeout, 0) * 1000)}
         if self._read in ready:
             os.read(self._read, 4096)
         return ready
