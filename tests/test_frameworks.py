@@ -228,6 +228,18 @@ def test_the_integrations_pruning_callbacks_prune(lab, library):
     assert [(trial["state"], trial["step"]) for trial in lab.trials()] == [("PRUNED", 0)]
 
 
+@needs("lightgbm", "optuna_integration")
+def test_lightgbms_tuner_keeps_its_best_booster(lab):
+    source = """
+import lightgbm, optuna_integration.lightgbm as tuning
+data = lightgbm.Dataset(x, y)
+settings = {"metric": "l2", "verbosity": -1, "num_threads": 1}
+print(tuning.train(settings, data, num_boost_round=1, valid_sets=[data]).num_trees())
+"""
+    job = lab.run(BOOSTING + source, "--cpu-slots", 1)
+    assert job.out.endswith("1\n") and "not on the pool" in job.err
+
+
 @needs("absl")
 def test_absl_flags_reach_trials_and_its_exit_is_explained(lab, method):
     source = """

@@ -26,7 +26,7 @@ class Script:
     def __init__(self, session: CommandSession) -> None:
         self._session = session
         self._created = 0
-        self._asked = self._scripts_own = False
+        self._asked = self._ran_elsewhere = self._scripts_own = False
         root = session.root if session.settings.resume else None
         recorded = [f.summary() for f in [root, *root.later_studies()]] if root else []
         self._recorded_calls = sum(len(run.calls) for run in recorded)
@@ -49,7 +49,7 @@ class Script:
         self._scripts_own = True
         exec(code(), vars(main))
         self._scripts_own = False
-        if self._session.calls:
+        if self._session.calls or self._ran_elsewhere:
             return
         if self._asked:
             say([_ASK_AND_TELL])
@@ -103,7 +103,13 @@ class Script:
         from gpusched._api.library import optimize
 
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        optimize(given.pop("self"), given.pop("func"), **given)
+        if "._lightgbm_tuner" in type(given["func"]).__module__:
+            if not self._ran_elsewhere:
+                say([_TUNER])
+            self._ran_elsewhere = True
+            original(*args, **kwargs)
+        else:
+            optimize(given.pop("self"), given.pop("func"), **given)
 
     def _ask(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._asked = True
@@ -157,6 +163,10 @@ class Script:
             original(study, *args, **kwargs)
 
 
+_TUNER = (
+    "Warning: LightGBMTuner runs in the script's own process, not on the pool: it keeps the best "
+    "booster in its objective, where a trial's process could not leave it."
+)
 _ASK_AND_TELL = (
     "Warning: nothing ran on the pool. The script drives study.ask() and study.tell() itself, so "
     "its trials ran in its own process. Put the loop's body in an objective(trial), and call "
