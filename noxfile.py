@@ -19,6 +19,10 @@ INTEGRATIONS = [
     *["optuna-integration", "lightning", "xgboost-cpu", "lightgbm", "hydra-core", "cmaes"],
     *["ipykernel", "nbclient", "psycopg2-binary"],
 ]
+BENCHMARKS = [
+    *["speed", "scale", "commands"],
+    *["packing_simulated", "packing_stand_in", "packing_decision"],
+]
 CORE_TESTS = ["run", "library", "optuna", "unchanged", "resume", "start_methods", "formats"]
 
 
@@ -80,6 +84,7 @@ def gpu(session: nox.Session) -> None:
     if shutil.which("nvidia-smi"):
         session.install("torch")
     session.run("pytest", "-s", "-m", "gpu", *session.posargs)
+    session.run("python", "benchmarks/packing_real_gpu.py")
 
 
 @nox.session
@@ -91,7 +96,7 @@ def bench(session: nox.Session) -> None:
         session.install("ray[tune]")
     if "optuna-distributed" in arguments:
         session.install("optuna-distributed")
-    for script in [name] if name else ["speed", "scale"]:
+    for script in [name] if name else BENCHMARKS:
         session.run("python", f"benchmarks/{script}.py", *arguments)
 
 

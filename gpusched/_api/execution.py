@@ -190,6 +190,7 @@ class Execution:
         settings, slots = self._settings, devices.policy.slots
         limits = [
             (slots, None),
+            (devices.policy.aim, "--per-gpu auto, to begin with"),
             (settings.n_trials, "--trials"),
             (settings.total_trials, "--total-trials"),
             (grid_size(self._study), "the size of the grid"),
