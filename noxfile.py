@@ -17,10 +17,10 @@ OLDEST_PYTHON = "3.10"
 FRAMEWORKS = ["torch==2.13.0", "tensorflow-cpu", "scikit-learn"]
 INTEGRATIONS = [
     *["optuna-integration", "lightning", "xgboost-cpu", "lightgbm", "hydra-core", "cmaes"],
-    *["ipykernel", "nbclient", "psycopg2-binary"],
+    *["ipykernel", "nbclient", "psycopg2-binary", "playwright", "optuna-dashboard"],
 ]
 BENCHMARKS = [
-    *["speed", "scale", "commands"],
+    *["speed", "scale", "commands", "views"],
     *["packing_simulated", "packing_stand_in", "packing_decision"],
 ]
 CORE_TESTS = ["run", "library", "optuna", "unchanged", "resume", "start_methods", "formats"]

@@ -293,3 +293,43 @@ def test_postgresql_is_used_and_a_restart_is_waited_out(lab, postgres):
     assert postgres.password not in job.err + (lab.folder / "events.jsonl").read_text()
     assert "set GPUSCHED_STORAGE" in lab.cli("resume", status=2).err
     lab.cli("resume", env=env)
+
+
+def test_trials_that_read_another_study_do_not_share_a_connection(lab, postgres):
+    source = f"""
+    first = optuna.create_study(storage={postgres.url!r})
+    first.tell(first.ask(), 7)
+
+    def objective(trial):
+        meet(trial, 4)
+        return max(first.best_value for _ in range(10))
+    """
+    lab.run(source, "--cpu-slots", 4, "--trials", 4, "--trial-timeout", 60)
+    assert [trial["values"] for trial in lab.trials()] == [[7]] * 4
+
+
+def test_a_trial_that_breaks_a_constraint_is_not_the_best(lab):
+    source = """
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(constraints_func=lambda t: [t.number]))
+
+    def objective(trial):
+        (gpusched.current().checkpoint_dir / "model").touch()
+        return -trial.number
+    """
+    job = lab.run(source, "--cpu-slots", 1, "--trials", 2, "--keep-checkpoints", 1)
+    assert "Best: trial 0" in job.err
+    assert [path.parts[-3] for path in lab.folder.glob("trials/*/checkpoint/model")] == ["0"]
+
+
+def test_a_crash_before_the_first_parameter_takes_no_point_of_the_grid(lab):
+    source = """
+    import shutil
+
+    def objective(trial):
+        if trial.number == 0:
+            shutil.rmtree(gpusched.current().dir)
+            os.abort()
+        return trial.suggest_int("a", 0, 2)
+    """
+    lab.run(source, "--cpu-slots", 1, "--sampler", "grid")
+    assert sorted(trial.value for trial in lab.study().trials[1:]) == [0, 1, 2]

@@ -223,3 +223,72 @@ def test_replay_repeats_a_trial_and_changes_nothing(lab, storage):
     assert "There is no trial 9" in lab.cli("replay", 9, status=2).err
     assert files == {path: path.read_bytes() for path in lab.path.rglob("*") if path.is_file()}
     assert lab.temporary_files() == []
+
+
+def test_a_failed_trial_runs_again_with_the_objective_of_its_own_call(lab):
+    source = """
+    study = optuna.create_study(study_name=f"at {time.time()}")
+    study.optimize(lambda trial: 1 if trial.number else None, 2)
+    study.enqueue_trial({})
+    study.optimize(lambda trial: 2, 1)
+    print([trial.value for trial in study.trials])
+    """
+    lab.run(source, "--cpu-slots", 1)
+    assert lab.cli("resume", "--rerun-failed").out == "[None, 1.0, 2.0, 1.0]\n"
+    assert lab.cli("resume").out == "[None, 1.0, 2.0, 1.0]\n"
+
+
+KILLS_ITS_SCHEDULER = """
+SCHEDULER = os.getpid()
+
+def objective(trial):
+    x = trial.suggest_int("x", 0, 3)
+    if trial.number == 3:
+        os.kill(SCHEDULER, signal.SIGKILL)
+        time.sleep(600)
+    return x
+"""
+
+
+def test_a_loop_that_counts_trials_resumes_under_a_name_made_from_the_time(lab):
+    url = f"sqlite:///{lab.path}/study.db"
+    loop = f"""
+study = optuna.create_study(storage={url!r}, study_name=str(time.time()))
+while len(study.trials) < 4:
+    study.optimize(objective, n_trials=2)
+"""
+    lab.run(KILLS_ITS_SCHEDULER + loop, "--cpu-slots", 1, status=-9)
+    lab.cli("resume")
+    assert [t.state.name for t in lab.study(url).trials] == ["COMPLETE"] * 3 + ["FAIL", "COMPLETE"]
+
+
+def test_a_new_run_takes_up_the_grid_point_that_a_killed_one_left(lab):
+    url = f"sqlite:///{lab.path}/study.db"
+    grid = "study = optuna.create_study(sampler=optuna.samplers.GridSampler({'x': range(4)}))"
+    flags = ["--cpu-slots", 1, "--storage", url, "--study-name", "s"]
+    lab.run(KILLS_ITS_SCHEDULER + grid, *flags, status=-9)
+    killed = lab.folder
+    lab.cli("run", "study.py", *flags)
+    lab.cli("resume", killed)
+    assert sorted(trial.value for trial in lab.study(url).trials if trial.values) == [0, 1, 2, 3]
+
+
+def test_a_torn_journal_is_mended_and_a_lost_password_is_asked_for(lab):
+    url = "postgresql://me:pw@db/x"
+    flags = ["--cpu-slots", 1, "--trials", 4, "--storage", "s.journal", "--", f"--db={url}"]
+    lab.run(KILLS_ITS_SCHEDULER + "print(sys.argv[1])", *flags, status=-9)
+    with (lab.path / "s.journal").open("a") as journal:
+        journal.write('{"op_code":5,"wor')
+    assert "me:***@db/x lacks its password" in lab.cli("resume", status=2).err
+    assert lab.cli("resume", env={"DB": url}).out == f"--db={url}\n"
+    assert lab.trials()[-1]["state"] == "COMPLETE"
+
+
+def test_resume_does_not_adopt_a_run_that_had_other_arguments(lab):
+    source = """
+    study = optuna.create_study()
+    gpusched.optimize(study, lambda trial: int(sys.argv[1]), 1, cpu_slots=1, resume=True)
+    print(study.best_value, len(study.trials))
+    """
+    assert [lab.python(source, n).out for n in (1, 2, 1)] == ["1.0 1\n", "2.0 1\n", "1.0 1\n"]
+    assert len(list(lab.path.glob("gpusched-runs/*"))) == 2

@@ -53,8 +53,9 @@ def test_late_imports_are_learned_unless_that_could_change_a_result(lab, method)
     lab.machine(1)
     counts = "open(f'{__name__}.imports', 'a').write('.')\n"
     for name, body in [
-        ("harmless", ""),
+        ("harmless", "import os; COPY = dict(os.environ)"),
         ("starts_cuda", "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"),
+        ("reads_mask", "import os; MASK = os.getenv('CUDA_VISIBLE_DEVICES')"),
         ("configured", "import os; BACKEND = os.environ.get('BACKEND')"),
     ]:
         lab.write(counts + body, f"site-packages/{name}.py", prelude="")
@@ -65,7 +66,8 @@ def test_late_imports_are_learned_unless_that_could_change_a_result(lab, method)
     def objective(trial):
         import ctypes
         assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 3
-        import starts_cuda, harmless, own
+        import starts_cuda, harmless, own, reads_mask
+        assert reads_mask.MASK == "0"
         os.environ["BACKEND"] = "jax"
         import configured
         assert configured.BACKEND == "jax"

@@ -207,3 +207,70 @@ def test_the_run_leaves_the_scripts_own_variables_in_charge_of_numpy(lab):
     lab.write(source, prelude="")
     assert lab.cli("run", "study.py", "--cpu-slots", 1).out == "{1}\n"
     assert lab.spawn(sys.executable, "study.py").finish().out == "{1}\n"
+
+
+def test_generators_within_the_objectives_reach_differ_between_trials(lab, method):
+    lab.write("import random\nown = random.Random(0)", "noise.py", prelude="")
+    source = """
+    import numpy, noise
+
+    class Data:
+        def __init__(self):
+            self.parts = {"rng": numpy.random.RandomState(0)}
+
+    def main():
+        local, data, study = numpy.random.default_rng(0), Data(), optuna.create_study(directions=["minimize"] * 3)
+        study.optimize(lambda _: (local.random(), data.parts["rng"].rand(), noise.own.random()), 2)
+        print(len({value for trial in study.trials for value in trial.values}))
+
+    main()
+    """
+    assert lab.run(source, "--cpu-slots", 2, "--start-method", method).out == "6\n"
+
+
+def test_a_script_that_chooses_not_to_search_gets_no_trials(lab):
+    source = """
+    def objective(trial): ...
+    study = optuna.create_study()
+    if len(sys.argv) > 1:
+        study.optimize(objective, -1)
+    """
+    assert "did not come to its optimize call" in lab.run(source, "--cpu-slots", 1).err
+    lab.run(source, "--cpu-slots", 1, "--", "search")
+    assert lab.trials() == []
+
+
+def test_the_scripts_own_workers_and_threads_are_left_working(lab):
+    source = """
+    import multiprocessing
+    from concurrent.futures import ThreadPoolExecutor
+
+    def own_search(_):
+        optuna.create_study().optimize(lambda trial: 0, 1)
+
+    forks = multiprocessing.get_context("fork")
+    manager, helper = forks.Manager(), forks.Process(target=until, args=["never"], daemon=True)
+    helper.start()
+    table = manager.dict({number: number for number in range(4)})
+    assert table[1] == 1
+    study = optuna.create_study()
+    study.optimize(lambda trial: sum(table[trial.number] != trial.number for _ in range(300)), 4)
+    with forks.Pool(1) as workers:
+        workers.map(own_search, [0])
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda _: study.optimize(lambda trial: 0, 1), range(2)))
+    print(helper.is_alive(), [trial.value for trial in study.trials])
+    """
+    job = lab.run(source, "--cpu-slots", 4)
+    assert job.out == f"True {[0.0] * 6}\n"
+    assert "called in a worker process of the script's own" in job.err
+
+
+def test_a_handler_that_stops_the_study_lets_the_script_go_on(lab):
+    source = """
+    study, script = optuna.create_study(), os.getpid()
+    signal.signal(signal.SIGINT, lambda *_: study.stop())
+    study.optimize(lambda trial: (os.kill(script, signal.SIGINT), time.sleep(600)), 5)
+    print("saved", len(study.trials))
+    """
+    assert lab.run(source, "--cpu-slots", 1, status=130).out == "saved 1\n"

@@ -10,7 +10,7 @@ from gpusched._values.errors import SetupError
 from gpusched._values.events import Invocation
 from gpusched._values.settings import RIVALS
 from gpusched._values.study_flags import STORAGE_VARIABLE
-from gpusched._values.text import Secrets
+from gpusched._values.text import Secrets, lacks_password
 
 
 def root_of(folder: RunFolder) -> RunFolder:
@@ -52,4 +52,9 @@ def recorded_invocation(root: RunFolder, new_flags: dict[str, Any]) -> Invocatio
         ) from None
     except OSError as error:
         raise SetupError(f"The run's working folder {typed.cwd}: {error.strerror}.") from None
+    if typed.command != "queue" and (url := next(filter(lacks_password, args), None)):
+        raise SetupError(  # a queue's other jobs can run without it
+            f"The argument {url} lacks its password, which is never stored. Put the whole URL "
+            "in an environment variable of any name, and try again."
+        )
     return replace(typed, args=args, flags=flags | new_flags)

@@ -20,6 +20,7 @@ from gpusched._worker.reentry import ADVICE
 
 class CommandSession(Session):
     raises_if_all_fail = False  # the script goes on; the exit status tells
+    repeats_program = True
 
     def __init__(self, invocation: Invocation, flags: dict[str, Any]) -> None:
         if assignment() is not None:

@@ -35,6 +35,6 @@ def serve_study(execution: Execution, on_start: Any) -> None:
 def raise_ending(execution: Execution) -> None:
     ending = execution.ending
     if ending.signal:
-        raise_for(ending.signal)
+        raise_for(ending.signal, execution.study)
     if ending.error and not ending.interrupted:
         raise ending.error

@@ -17,6 +17,7 @@ from gpusched._api.search import Search
 from gpusched._api.session import Session
 from gpusched._gpus.discovery import Devices, discover
 from gpusched._gpus.probe import Probe
+from gpusched._logic.summary import UNFINISHED_CAUSES
 from gpusched._process.launcher import Launcher
 from gpusched._process.origin import Origin
 from gpusched._record.recorder import Recorder
@@ -48,9 +49,9 @@ class Execution:
         self.ending = Ending()
         self.adapter: StudyAdapter | None = None
         self._search, self._session = search, session
-        self._study, self._settings = search.work.study, search.settings
+        self.study, self._settings = search.work.study, search.settings
         self._scheduler: Scheduler | None = None
-        if type(self._study._storage) is WatchedStorage:  # type: ignore[comparison-overlap]
+        if type(self.study._storage) is WatchedStorage:  # type: ignore[comparison-overlap]
             raise SetupError("This study is being optimised already; wait for that run to end.")
         with ExitStack() as self._resources:
             self._open()
@@ -58,13 +59,15 @@ class Execution:
 
     def _open(self) -> None:
         keep = self._resources
-        self._home = self._session.home_of(self._study, self._settings)
+        self._home = self._session.home_of(self.study, self._settings)
         self.folder = self._home.folder
         keep.callback(self.folder.remove_if_unused)
         keep.enter_context(self.folder.claim())
         self._summary = self.folder.summary()
-        self.standing = take_stand(self._study, self._home, self._summary, self._settings.resume)
-        if self.standing.is_past:
+        self.standing = take_stand(
+            self.study, self._home, self._summary, self._settings, self._session.repeats_program
+        )
+        if self.standing.is_done:
             self._home.next_call = self.standing.call + 1
             return
         self._settings = self._search.settings = self._with_recorded_budget(self.standing)
@@ -81,6 +84,9 @@ class Execution:
 
     def _with_recorded_budget(self, standing: Standing) -> Settings:
         settings = self._settings
+        if standing.earlier and standing.is_past:
+            spent = standing.earlier.new_trials
+            return dataclasses.replace(settings, n_trials=spent, total_trials=None, timeout=None)
         given = any(getattr(settings, name) is not None for name in BUDGET)
         if standing.earlier is None or (given and not self._session.keeps_recorded_budget):
             return settings
@@ -125,7 +131,7 @@ class Execution:
 
     async def _run_on(self, devices: Devices, on_start: Callable[[], None]) -> None:
         recorder = self._open_record(devices)
-        self.adapter = StudyAdapter(self._study, self._settings, self._search.hooks, recorder)
+        self.adapter = StudyAdapter(self.study, self._settings, self._search.hooks, recorder)
         environments = Environments(devices, recorder, _entry_script())
         services = Services(
             self._settings,
@@ -159,7 +165,7 @@ class Execution:
         self._session.serving.add(threading.get_ident())
         self._resources.callback(self._session.serving.discard, threading.get_ident())
         if self._settings.seed is not None and self.standing == Standing(0):
-            seed_sampler(self._study.sampler, self._settings.seed)
+            seed_sampler(self.study.sampler, self._settings.seed)
         adapter.begin(resumed=self.standing.earlier is not None)
 
     def _open_record(self, devices: Devices) -> Recorder:
@@ -167,7 +173,7 @@ class Execution:
             recorder = self._resources.enter_context(closing(Recorder(self.folder, self._summary)))
             if self._summary.header is None:
                 name, invocation = (
-                    self._session.name(self._study.study_name),
+                    self._session.name(self.study.study_name),
                     self._session.invocation(),
                 )
                 recorder.write(
@@ -193,16 +199,16 @@ class Execution:
             (devices.policy.aim, "--per-gpu auto, to begin with"),
             (settings.n_trials, "--trials"),
             (settings.total_trials, "--total-trials"),
-            (grid_size(self._study), "the size of the grid"),
+            (grid_size(self.study), "the size of the grid"),
         ]
         at_once, limited_by = min(
             ((n, why) for n, why in limits if n is not None), key=lambda x: x[0]
         )
         return ev.RunStarted(
             self.standing.call,
-            self._study.study_name,
-            directions_of(self._study),
-            storage_label(self._study._storage),
+            self.study.study_name,
+            directions_of(self.study),
+            storage_label(self.study._storage),
             tuple(devices.chosen),
             slots,
             self._origin.method,
@@ -220,6 +226,7 @@ class Execution:
     def _record_end(self, recorder: Recorder, scheduler: Scheduler, study_size: int) -> None:
         ending, session = self.ending, self._session
         own = [t for t in self._summary.trials.values() if t.call == self.standing.call]
+        own = [trial for trial in own if trial.cause not in UNFINISHED_CAUSES]
         good = sum(trial.state != "FAIL" for trial in own)
         session.tried, session.succeeded = session.tried + len(own), session.succeeded + good
         if ending.interrupted:

@@ -10,17 +10,22 @@ from gpusched._study.factory import directions_of
 from gpusched._study.restore import restore
 from gpusched._study.watched import is_in_memory
 from gpusched._values.errors import SetupError
+from gpusched._values.settings import BUDGET, Settings
 
 
 @dataclass(frozen=True)
 class Standing:
     call: int
     earlier: CallSummary | None = None  # the record of this same call, if it is being resumed
-    is_past: bool = False  # the script went on after it, so there is nothing to do
+    is_past: bool = False  # the script went on after it, so it starts no new trial
+    is_done: bool = False  # and none of its trials has to run again
 
 
-def take_stand(study: optuna.Study, home: Home, run: RunSummary, resume: bool) -> Standing:
+def take_stand(
+    study: optuna.Study, home: Home, run: RunSummary, settings: Settings, any_name: bool
+) -> Standing:
     """Also fills an in-memory study with the trials that it had at this point."""
+    resume = settings.resume
     if not run.calls:
         return Standing(0)
     if home.next_call is None and not resume:
@@ -28,19 +33,22 @@ def take_stand(study: optuna.Study, home: Home, run: RunSummary, resume: bool) -
     has_script = run.header is not None and run.header.invocation is not None
     first = 0 if has_script else len(run.calls) - 1  # a notebook does not repeat earlier cells
     call = (first if home.next_call is None else home.next_call) if resume else len(run.calls)
-    earlier = run.calls[call] if call < len(run.calls) else None
+    if resume and all(getattr(settings, name) is None for name in BUDGET) and not has_script:
+        call = min(call, len(run.calls) - 1)  # the cell was run once more; it asks for nothing new
+    earlier = run.call_numbered(call)
     is_past = call < len(run.calls) - 1
+    is_done = is_past and not run.to_run_again(call, settings.rerun_failed)
     if not home.restored:
-        _check_same_study(study, run, home)
+        _check_same_study(study, run, home, any_name)
         if is_in_memory(study._storage) and (run.trials or home.folder.journal.exists()):
-            size = earlier.ended.study_size if is_past and earlier and earlier.ended else None
+            size = earlier.ended.study_size if is_done and earlier and earlier.ended else None
             restore(study, home.folder.journal, size)
-    return Standing(call, earlier, is_past)
+    return Standing(call, earlier, is_past, is_done)
 
 
-def _check_same_study(study: optuna.Study, run: RunSummary, home: Home) -> None:
+def _check_same_study(study: optuna.Study, run: RunSummary, home: Home, any_name: bool) -> None:
     recorded, in_memory = run.calls[-1].started, is_in_memory(study._storage)
-    unnamed = in_memory and study.study_name.startswith(AUTO_NAME)
+    unnamed = in_memory and (any_name or study.study_name.startswith(AUTO_NAME))
     if directions_of(study) != recorded.directions:
         fault = f"was to {' and '.join(recorded.directions)}"
     elif in_memory != (recorded.storage is None):

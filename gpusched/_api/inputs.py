@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from gpusched._values.errors import SetupError
-from gpusched._values.text import HIDDEN_PASSWORD
 from gpusched._values.units import show_size
 
 LARGEST_SPACE_FILE = 256 * 2**10
@@ -40,10 +39,6 @@ def read_text(path: str, limit: int) -> str:
         raise SetupError(f"{source_name(path)} is larger than the limit of {show_size(limit)}.")
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     return re.sub(r"\r{0,2}\n|\r", "\n", data.decode(encoding, "replace").removesuffix("\x1a"))
-
-
-def lacks_password(recorded: str) -> bool:
-    return f":{HIDDEN_PASSWORD}@" in recorded or f"password={HIDDEN_PASSWORD}" in recorded
 
 
 def interpreter() -> str:

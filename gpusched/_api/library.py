@@ -94,6 +94,8 @@ def start(
 
 
 def _search(study: Any, objective: Any, n_trials: Any, timeout: Any, options: Any) -> Search:
+    if isinstance(n_trials, int):  # as in `total - len(study.trials)`, which Optuna takes for 0
+        n_trials = max(n_trials, 0)
     keywords = {"n_trials": n_trials, "timeout": timeout, **options}
     return make_search(study, objective, keywords, current_session())
 
@@ -106,7 +108,7 @@ def _prepare(search: Search) -> Execution | None:
         return None
     check_views(search.settings)
     execution = Execution(search, session)
-    if execution.standing.is_past:
+    if execution.standing.is_done:
         execution.close()
         return None
     return execution

@@ -6,13 +6,13 @@ import sys
 import optuna
 
 from gpusched._api.command_session import CommandSession
-from gpusched._api.inputs import lacks_password
 from gpusched._api.library import optimize
 from gpusched._api.session import use_session
 from gpusched._tasks.commands import JOB, QueuedJobs
 from gpusched._values.errors import SetupError
 from gpusched._values.events import Invocation
 from gpusched._values.settings import MAX_SLOTS
+from gpusched._values.text import lacks_password
 from gpusched._values.units import counted
 from gpusched._views.console import say
 

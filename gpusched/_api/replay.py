@@ -69,10 +69,10 @@ class ReplaySession(CommandSession):
         home = self.home_of(study, search.settings)
         call = home.next_call or 0
         home.next_call = call + 1
-        calls = home.folder.summary().calls
+        recorded = home.folder.summary().call_numbered(call)
         is_target = home.folder == self._folder and call == self._trial.call
         if is_in_memory(study._storage) and home.folder.journal.exists():
-            ended = calls[call].ended if call < len(calls) and not is_target else None
+            ended = recorded.ended if recorded and not is_target else None
             restore(study, home.folder.journal, ended.study_size if ended else None)
         if is_target:
             self._replay(search.work)
@@ -80,7 +80,7 @@ class ReplaySession(CommandSession):
 
     def _replay(self, work: Any) -> NoReturn:
         from gpusched._study.scratch import scratch_trial
-        from gpusched._worker.seeds import apply_seeds, trial_seeds
+        from gpusched._worker.seeds import apply_seeds, generators_of, note_generators, trial_seeds
         from gpusched._worker.work import perform
 
         number, origin = (
@@ -97,6 +97,7 @@ class ReplaySession(CommandSession):
                 number, 0, self._gpus, str(scratch), str(scratch / "checkpoint")
             ).to_text()
             say([f"Replaying trial {number} ({show_params(self._trial.params)})"])
+            note_generators(generators_of(work.objective))
             apply_seeds(trial_seeds(self._run.seeds_for(origin), origin.number))
             work.objective = self._debugged(work.objective) if self._debug else work.objective
             outcome, _ = perform(work, trial)

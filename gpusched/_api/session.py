@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from gpusched._logic.summary import RunSummary
 from gpusched._record.folder import RunFolder, new_folder, recent_folders
 from gpusched._values.events import Invocation
 from gpusched._values.settings import Settings
@@ -44,6 +45,7 @@ class Session:
 
     raises_if_all_fail = True
     keeps_recorded_budget = False
+    repeats_program = False  # so a study is the recorded one, whatever its name is this time
 
     def invocation(self) -> Invocation | None:
         """None where there is no script to run again, as in a notebook."""
@@ -82,13 +84,20 @@ class Session:
         name = self.name(study.study_name)
         for folder in recent_folders() if settings.resume else ():
             run = folder.summary()
-            if run.header and run.calls and run.header.name == name:
+            if run.header and run.calls and run.header.name == name and self._same_args(run):
                 recorded = run.calls[-1].started.study_name
                 unnamed = recorded.startswith(AUTO_NAME) and study.study_name.startswith(AUTO_NAME)
                 in_turn = run.header.invocation is None or run.header.study_index == self._studies
                 if recorded == study.study_name or (unnamed and in_turn):
                     return folder
         return new_folder(name, Path.cwd())
+
+    def _same_args(self, run: RunSummary) -> bool:
+        then, now = run.header.invocation if run.header else None, self.invocation()
+        return (then.args if then else None) == (now.args if now else None)
+
+    def knows(self, study: Any) -> bool:
+        return study._study_id in self._homes.get(study._storage, {})
 
     def is_serving(self) -> bool:
         return threading.get_ident() in self.serving

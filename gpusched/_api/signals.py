@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
+import optuna
+
 from gpusched._api.execution import STOP_SIGNALS, Execution
 
 _DEFAULTS = (signal.SIG_DFL, signal.default_int_handler)
@@ -38,9 +40,16 @@ def stopping_on_signals(execution: Execution, own_loop: bool) -> Iterator[None]:
         yield
 
 
-def raise_for(number: int) -> None:
-    """Once the trials have ended: run the program's own handler, then unwind."""
+def raise_for(number: int, study: optuna.Study) -> None:
+    """Once the trials have ended: run the program's own handler, then unwind, unless that
+    handler asks for no more than `study.stop()`."""
     handler = signal.getsignal(number)
     if callable(handler) and handler not in _DEFAULTS:
-        handler(number, None)
+        study._thread_local.in_optimize_loop, study._stop_flag = True, False
+        try:
+            handler(number, None)
+        finally:
+            study._thread_local.in_optimize_loop = False
+        if study._stop_flag:
+            return
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -10,7 +10,7 @@ from typing import Any
 import optuna
 
 from gpusched._api.command_session import CommandSession
-from gpusched._api.inputs import check_runnable, interpreter, lacks_password
+from gpusched._api.inputs import check_runnable, interpreter
 from gpusched._api.library import optimize
 from gpusched._api.script import DEFAULT_TRIALS
 from gpusched._api.session import use_session
@@ -57,11 +57,6 @@ class SweepRequest:
 
 
 def run_sweep(typed: Invocation, session: CommandSession) -> None:
-    if session.settings.resume and any(map(lacks_password, typed.args)):
-        raise SetupError(
-            "The sweep's command held a password in a URL, which is never stored, so it cannot "
-            "run again. Let the command take the password from a variable."
-        )
     request = SweepRequest.from_args(typed.args)
     space = None if request.space is None else parse_space_file(request.space, str(typed.script))
     sweep = _Sweep(request, space, session)

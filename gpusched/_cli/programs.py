@@ -17,9 +17,9 @@ def run_program(typed: "Invocation", session: "CommandSession") -> None:
 
         run_queue(typed, session)
     else:
-        from gpusched._api.script import Script
+        from gpusched._api.script import run_script
 
-        Script(session).run(typed)
+        run_script(typed, session)
 
 
 def start_program(typed: "Invocation", extra_flags: dict[str, Any]) -> None:

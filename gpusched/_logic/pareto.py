@@ -14,7 +14,7 @@ def pareto_front(trials: Iterable[TrialSummary], directions: Sequence[str]) -> l
         (
             ([sign * value for sign, value in zip(signs, trial.values, strict=True)], trial)
             for trial in trials
-            if trial.state == "COMPLETE" and trial.values and len(trial.values) == len(signs)
+            if trial.is_candidate and trial.values and len(trial.values) == len(signs)
         ),
         key=lambda pair: pair[0],
     )

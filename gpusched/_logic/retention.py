@@ -11,7 +11,7 @@ def beyond_best(trials: Sequence[TrialSummary], keep: int, directions: Sequence[
     losses = {
         trial.number: [sign * value for sign, value in zip(signs, trial.values, strict=False)]
         for trial in trials
-        if trial.values
+        if trial.values and trial.feasible
     }
 
     def rank(trial: TrialSummary) -> tuple[bool, bool, int, list[float]]:
@@ -20,6 +20,6 @@ def beyond_best(trials: Sequence[TrialSummary], keep: int, directions: Sequence[
             other != loss and all(a <= b for a, b in zip(other, loss, strict=False))
             for other in losses.values()
         )
-        return trial.state != "COMPLETE", not loss, dominated_by, loss
+        return not trial.is_candidate, not loss, dominated_by, loss
 
     return [trial.number for trial in sorted(trials, key=rank)[keep:]]

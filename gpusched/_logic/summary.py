@@ -9,6 +9,9 @@ from gpusched._values import events as ev
 from gpusched._values.devices import Gpu, Usage
 from gpusched._values.outcome import Cause, Outcome
 
+UNFINISHED_CAUSES = ("interrupted", "gpu-lost")
+"""No fault of the trial's: it runs again on resume, and does not count towards a budget."""
+
 _CHANGES_OCCUPANCY = (
     ev.RunStarted,
     ev.AttemptStarted,
@@ -43,10 +46,16 @@ class TrialSummary:
     step: int | None = None
     latest_value: float | None = None
     metrics: dict[str, float] | None = None
+    feasible: bool = True
 
     @property
     def finished(self) -> bool:
         return self.state != "RUNNING"
+
+    @property
+    def is_candidate(self) -> bool:
+        """Whether it can be the best: it is complete, and breaks no constraint."""
+        return self.state == "COMPLETE" and self.feasible
 
 
 @dataclass(slots=True)
@@ -67,7 +76,7 @@ class CallSummary:
 @dataclass
 class RunSummary:
     header: ev.Header | None = None
-    calls: list[CallSummary] = field(default_factory=list)
+    calls: list[CallSummary] = field(default_factory=list)  # the one that ran last is last
     trials: dict[int, TrialSummary] = field(default_factory=dict)
     queued: dict[int, dict[str, Any]] = field(default_factory=dict)
     gpus: dict[str, Gpu] = field(default_factory=dict)
@@ -125,10 +134,9 @@ class RunSummary:
                 self._apply_to_trial(number, event)
 
     def _begin_call(self, event: ev.RunStarted) -> None:
-        if self.calls and self.calls[-1].started.call == event.call:
-            self.calls[-1].started, self.calls[-1].ended = event, None
-        else:
-            self.calls.append(CallSummary(event))
+        call = self.call_numbered(event.call) or CallSummary(event)
+        call.started, call.ended = event, None
+        self.calls = [*(other for other in self.calls if other is not call), call]
         self.gpus.update((gpu.uuid, gpu) for gpu in event.gpus)
         self.withdrawn, self.waiting, self.queued = {}, {}, {}
         self.pool, self.active = {gpu.uuid for gpu in event.gpus}, {}
@@ -166,13 +174,14 @@ class RunSummary:
             case ev.TrialFinished():
                 trial.state, trial.values, trial.cause = event.state, event.values, event.cause
                 trial.params.update(event.params)
+                trial.feasible = event.feasible
                 self.active.pop(number, None)
                 if self._beats_best(trial):
                     self.best = trial
 
     def _beats_best(self, trial: TrialSummary) -> bool:
         directions = self.calls[-1].started.directions
-        if trial.state != "COMPLETE" or not trial.values or len(directions) != 1:
+        if not trial.is_candidate or not trial.values or len(directions) != 1:
             return False
         if self.best is None or not self.best.values:
             return True
@@ -198,6 +207,23 @@ class RunSummary:
         while (replaces := self.trials[number].replaces) is not None and replaces in self.trials:
             number = replaces
         return number
+
+    def call_numbered(self, number: int) -> CallSummary | None:
+        return next((call for call in reversed(self.calls) if call.started.call == number), None)
+
+    def to_run_again(self, call: int, failed_too: bool) -> list[TrialSummary]:
+        """The trials of one `optimize` call that a resume must settle or replace."""
+        return [
+            trial
+            for trial in self.trials.values()
+            if trial.call == call
+            and trial.replaced_by is None
+            and (
+                not trial.finished
+                or trial.cause in UNFINISHED_CAUSES
+                or (failed_too and trial.state == "FAIL")
+            )
+        ]
 
     def seeds_for(self, trial: TrialSummary) -> dict[str, int]:
         return next(c.started.seeds for c in reversed(self.calls) if c.started.call == trial.call)

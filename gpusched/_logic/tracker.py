@@ -65,7 +65,7 @@ class Tracker:
         if trial.attempts and (ended := trial.attempts[-1].ended):
             self._timed += 1
             self._seconds += ended - trial.attempts[-1].started
-        if trial.state == "COMPLETE" and trial.values:
+        if trial.is_candidate and trial.values:
             directions = self.run.calls[-1].started.directions
             for index, (value, records, direction) in enumerate(
                 zip(trial.values, self.records, directions, strict=False)

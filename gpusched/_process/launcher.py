@@ -130,7 +130,7 @@ class Launcher:
                     self._idle.pop().close()
                 return
             self._unsafe.add(answer.unsafe_package)
-            reason = "importing it starts CUDA or threads"
+            reason = "importing it starts CUDA or threads, or reads the trial's device"
             self._notify(Notice(f"Each trial imports {answer.unsafe_package} itself: {reason}."))
 
     def _replace(self, dead: Pipe) -> None:

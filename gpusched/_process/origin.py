@@ -13,6 +13,7 @@ from gpusched._values.settings import StartMethod
 from gpusched._worker import remote, safety
 from gpusched._worker.inheritance import Inheritance
 from gpusched._worker.origins import serve_snapshot
+from gpusched._worker.seeds import generators_of, note_generators
 from gpusched._worker.work import Work
 
 
@@ -60,13 +61,14 @@ class Origin:
 
     def _take_snapshot(self) -> socket.socket:
         remote.warm_up(self._work.study)
-        inheritance = Inheritance()
+        inheritance, generators = Inheritance(), generators_of(self._work.objective)
         ours, theirs = socket.socketpair()
         with theirs:
             self._snapshot = safety.fork()
             if self._snapshot == 0:
                 try:
                     ours.close()
+                    note_generators(generators)
                     serve_snapshot(theirs, inheritance, self._work)
                 finally:
                     os._exit(1)

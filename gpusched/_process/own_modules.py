@@ -4,20 +4,17 @@ import enum
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 
 from gpusched._worker.modules import is_own
+from gpusched._worker.reach import names_in_code
 
 
-def names_in(source: CodeType | ModuleType) -> set[str]:
-    """Every global, attribute and imported name that the code mentions."""
-    if isinstance(source, ModuleType):
-        with suppress(Exception):
-            return names_in(source.__loader__.get_code(source.__name__))  # type: ignore[union-attr]
-        return {name for f in vars(source).values() if type(f) is FunctionType for name in
-                names_in(f.__code__)}  # fmt: skip
-    inner = (names_in(constant) for constant in source.co_consts if isinstance(constant, CodeType))
-    return set(source.co_names).union(*inner)
+def names_in_module(module: ModuleType) -> set[str]:
+    with suppress(Exception):
+        return names_in_code(module.__loader__.get_code(module.__name__))  # type: ignore[union-attr]
+    functions = (value for value in vars(module).values() if type(value) is FunctionType)
+    return set().union(*(names_in_code(function.__code__) for function in functions))
 
 
 def modules_named_by(names: set[str]) -> list[str]:

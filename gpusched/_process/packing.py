@@ -15,11 +15,13 @@ from typing import IO, Any
 import cloudpickle
 import numpy
 
-from gpusched._process.own_modules import assignments, modules_named_by, names_in
+from gpusched._process.own_modules import assignments, modules_named_by, names_in_module
 from gpusched._process.unpicklable import culprit
 from gpusched._values.errors import SetupError, one_line
 from gpusched._worker import carried, parcel, remote
 from gpusched._worker.modules import is_library, is_own
+from gpusched._worker.reach import names_in_code
+from gpusched._worker.seeds import generators_of, note_generators
 from gpusched._worker.tree import anonymous_file
 from gpusched._worker.work import Work
 
@@ -80,7 +82,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if parcel.main_namespace().get(name := value.__name__) is value:
                 self.main_names[name] = value
         elif isinstance(value, CodeType):
-            self.modules.update(dict.fromkeys(modules_named_by(names_in(value))))
+            self.modules.update(dict.fromkeys(modules_named_by(names_in_code(value))))
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name
         elif reduced := self._shareable(value):
             return reduced
@@ -169,12 +171,15 @@ def _steps(work: Work, pickler: _Pickler) -> Iterator[tuple[str, carried.Step]]:
     """What follows the objective. Each step may bring the pickler to further modules."""
     for name in ("sampler", "pruner"):
         yield f"study.{name}", (setattr, (work.study, name, getattr(work.study, name)))
+    yield "random generators", (note_generators, (generators_of(work.objective),))
     settings = list(carried.carried_settings())
     done: set[str] = set()
     while waiting := [name for name in pickler.modules if name not in done and is_own(name)]:
         for module in waiting:
             done.add(module)
-            pickler.modules.update(dict.fromkeys(modules_named_by(names_in(sys.modules[module]))))
+            pickler.modules.update(
+                dict.fromkeys(modules_named_by(names_in_module(sys.modules[module])))
+            )
             for path, value in assignments(sys.modules[module]):
                 yield ".".join((module, *path)), (parcel.assign, (module, path, value))
     yield from settings

@@ -27,5 +27,6 @@ def append_error(
         outcome.details and f"\n{outcome.details.rstrip()}",
         f"\nEnd of the output:\n{last_output}" if last_output else "\nThere was no output.",
     ]
+    path.parent.mkdir(parents=True, exist_ok=True)  # the trial may have removed its folder
     with path.open("a", encoding="utf-8") as file:
         file.write(printable("\n".join(filter(None, lines))) + "\n\n")

@@ -11,9 +11,17 @@ import optuna
 from optuna.progress_bar import _ProgressBar
 from optuna.trial import FrozenTrial, TrialState
 
+from gpusched._logic.summary import UNFINISHED_CAUSES
 from gpusched._record.recorder import Recorder
 from gpusched._study import marks
-from gpusched._study.exhaustive import Supply, is_brute_force, is_exhaustive, supply
+from gpusched._study.exhaustive import (
+    Supply,
+    abandoned_grid_points,
+    is_brute_force,
+    is_exhaustive,
+    supply,
+    took_no_point,
+)
 from gpusched._study.heartbeat import Heartbeat
 from gpusched._study.ledger import Ledger
 from gpusched._study.mirror import Mirror
@@ -80,6 +88,8 @@ class StudyAdapter:
             study.sampler.reseed_rng()  # or a seeded one would suggest its first points again
         trials = self._ledger.all_trials()
         self.size = len(trials)
+        if not resumed:
+            self._redo += abandoned_grid_points(study, trials)
         for trial in trials:
             if trial.state == TrialState.WAITING:
                 params = as_json(trial.system_attrs.get("fixed_params", trial.params))
@@ -163,7 +173,7 @@ class StudyAdapter:
                     frozen = self._ledger.close(trial._trial_id, number, outcome)
             finally:
                 del self._running[number]
-        if frozen is None or outcome.cause in marks.UNFINISHED_CAUSES:
+        if frozen is None or outcome.cause in UNFINISHED_CAUSES:
             return
         for callback in self._hooks.callbacks:
             with self._forgiving(unexpected), self._users_code():
@@ -177,8 +187,7 @@ class StudyAdapter:
             yield
             return
         stopped = self._study._stop_flag
-        # It would take a trial that was cut short, half drawn, for a whole point.
-        self._storage.hidden = marks.was_cut_short if is_brute_force(self._study) else None
+        self._storage.hidden = took_no_point if is_brute_force(self._study) else None
         try:
             yield
         finally:

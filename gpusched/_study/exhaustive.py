@@ -32,6 +32,28 @@ def is_brute_force(study: optuna.Study) -> bool:
     return isinstance(core_sampler(study), BruteForceSampler)
 
 
+def took_no_point(trial: FrozenTrial) -> bool:
+    """The brute-force sampler would take what little such a trial has drawn for a whole point."""
+    return was_cut_short(trial) or (trial.state == TrialState.FAIL and not trial.params)
+
+
+def abandoned_grid_points(study: optuna.Study, trials: list[FrozenTrial]) -> list[FrozenTrial]:
+    """The trials of earlier runs that were cut short, whose points the sampler counts as done."""
+    if grid_size(study) is None:
+        return []
+    trials = _on_this_grid(study, trials)
+    done = {trial.system_attrs["grid_id"] for trial in trials if not was_cut_short(trial)}
+    last = {trial.system_attrs["grid_id"]: trial for trial in trials}
+    return [trial for point, trial in last.items() if point not in done]
+
+
+def _on_this_grid(study: optuna.Study, trials: list[FrozenTrial]) -> list[FrozenTrial]:
+    same = core_sampler(study)._same_search_space
+    return [
+        t for t in trials if "grid_id" in t.system_attrs and same(t.system_attrs["search_space"])
+    ]
+
+
 def grid_size(study: optuna.Study) -> int | None:
     sampler = core_sampler(study)
     return len(sampler._all_grids) if isinstance(sampler, GridSampler) else None
@@ -45,15 +67,9 @@ def supply(study: optuna.Study, ours: Collection[int]) -> Supply:
     if any(trial.state == TrialState.WAITING for trial in trials):
         return Supply.READY
     if is_brute_force(study):
-        return _tree_supply([trial for trial in trials if not was_cut_short(trial)], ours)
-    grid = core_sampler(study)
-    taken = {
-        trial.system_attrs["grid_id"]
-        for trial in trials
-        if "grid_id" in trial.system_attrs
-        and grid._same_search_space(trial.system_attrs["search_space"])
-    }
-    if len(taken) < len(grid._all_grids):
+        return _tree_supply([trial for trial in trials if not took_no_point(trial)], ours)
+    taken = {trial.system_attrs["grid_id"] for trial in _on_this_grid(study, trials)}
+    if len(taken) < len(core_sampler(study)._all_grids):
         return Supply.READY
     return Supply.LATER if ours else Supply.SPENT  # a running trial may yet enqueue another
 

@@ -6,6 +6,7 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
+from gpusched._logic.summary import UNFINISHED_CAUSES
 from gpusched._record.recorder import Recorder
 from gpusched._study import marks
 from gpusched._study.watched import is_in_memory
@@ -80,7 +81,7 @@ class Ledger:
         """The trial's one `tell`. The state is stored even if the sampler raises."""
         storage = self.study._storage
         try:
-            if outcome.cause in marks.UNFINISHED_CAUSES:
+            if outcome.cause in UNFINISHED_CAUSES:
                 self.abandon(trial_id, outcome.cause)
             elif not storage.get_trial(trial_id).state.is_finished():
                 if outcome.cause:

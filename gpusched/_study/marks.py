@@ -8,14 +8,12 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
+from gpusched._logic.summary import UNFINISHED_CAUSES
 from gpusched._worker.tree import start_time
 
 OWNER = "gpusched:owner"
 CAUSE = "gpusched:cause"
 REPLACES = "gpusched:replaces"
-
-UNFINISHED_CAUSES = ("interrupted", "gpu-lost")
-"""No fault of the trial's: it runs again on resume, and does not count towards a budget."""
 
 
 def _pid_space() -> str:

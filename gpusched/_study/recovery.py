@@ -44,13 +44,9 @@ def recover(ledger: Ledger, rerun_failed: bool) -> list[FrozenTrial]:
             _settle(ledger, frozen)
     trials = ledger.all_trials()
     retried = {number for t in trials for number in t.system_attrs.get("retry_history", ())}
-    return [
-        trials[trial.number]
-        for trial in summary.trials.values()
-        if trial.replaced_by is None
-        and trial.number not in retried
-        and (trial.cause in marks.UNFINISHED_CAUSES or (rerun_failed and trial.state == "FAIL"))
-    ]
+    retried |= {trial.system_attrs.get(marks.REPLACES) for trial in trials}  # by another run
+    again = summary.to_run_again(summary.calls[-1].started.call, rerun_failed)
+    return [trials[trial.number] for trial in again if trial.number not in retried]
 
 
 def _settle(ledger: Ledger, frozen: FrozenTrial) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpusched._values.errors import SetupError
 from gpusched._values.settings import Flag, one_of
-from gpusched._values.text import HIDDEN_PASSWORD, hide_url_passwords
+from gpusched._values.text import hide_url_passwords, lacks_password
 
 STORAGE_VARIABLE = "GPUSCHED_STORAGE"
 SAMPLERS = ("tpe", "random", "grid", "bruteforce", "cmaes", "gp", "qmc", "nsgaii", "nsgaiii")
@@ -45,7 +45,7 @@ def _directions(text: str) -> tuple[str, ...]:
 
 
 def _storage(text: str) -> str:
-    if f":{HIDDEN_PASSWORD}@" in text or f"password={HIDDEN_PASSWORD}" in text:
+    if lacks_password(text):
         raise ValueError(f"lacks its password, which is never stored: set {STORAGE_VARIABLE}")
     if "://" not in text and text.endswith((".db", ".sqlite", ".sqlite3")):
         raise ValueError(f"is no URL: for SQLite, write sqlite:///{text}")

@@ -58,6 +58,10 @@ def hide_url_passwords(text: str) -> str:
     return _URL_PASSWORD.sub(lambda match: (match[1] or match[3]) + HIDDEN_PASSWORD, text)
 
 
+def lacks_password(recorded: str) -> bool:
+    return f":{HIDDEN_PASSWORD}@" in recorded or f"password={HIDDEN_PASSWORD}" in recorded
+
+
 class Secrets:
     """The values of an environment's secret variables, which no log or record may hold."""
 
@@ -89,4 +93,7 @@ class Secrets:
 
     def restore(self, text: str) -> str:
         """Undo hide. Raises KeyError with the name of a variable that is no longer set."""
+        for url in self._environment.values() if lacks_password(text) else ():
+            if (hidden := hide_url_passwords(url)) != url:
+                text = text.replace(hidden, url)
         return _PLACEHOLDER.sub(lambda match: self._environment[match[1]], text)

@@ -30,6 +30,23 @@ def _flush(files: list[Any]) -> None:
     flush_c_streams(None)
 
 
+def _database_engines() -> list[Any]:
+    """SQLAlchemy's, but for those whose whole database lives in the connection."""
+    kind = getattr(sys.modules.get("sqlalchemy.engine.base"), "Engine", None)
+    engines: list[Any] = (
+        [value for value in gc.get_objects() if type(value) is kind] if kind else []
+    )
+    return [engine for engine in engines if engine.url.database not in (None, "", ":memory:")]
+
+
+def _become_multiprocessing_child() -> None:
+    """As its own children do: the script's workers are not ours, and proxies reconnect."""
+    if util := sys.modules.get("multiprocessing.util"):
+        vars(sys.modules["multiprocessing.process"])["_children"] = set()
+        util._finalizer_registry.clear()
+        util._run_after_forkers()
+
+
 def _read_offsets() -> dict[int, int]:
     offsets = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
@@ -47,6 +64,7 @@ class Inheritance:
         self._files = _open_files()
         _flush(self._files)  # or every trial would write the buffered text again
         self._offsets = _read_offsets()
+        self._engines = _database_engines()
         numbers = (*_KEPT_FROM_TEMPLATES, signal.SIGCHLD)
         self._handlers = {number: signal.getsignal(number) for number in numbers}
 
@@ -61,6 +79,9 @@ class Inheritance:
         os.close(nowhere)
         _use_own_streams()
         _forget_progress_bars()
+        for engine in self._engines:
+            _replaced.append(engine.pool)
+            engine.dispose(close=False)  # trials must not share the script's connections
 
     def before_forking(self) -> None:
         """Again after each import, which may have added exit hooks."""
@@ -73,6 +94,7 @@ class Inheritance:
     def enter_trial(self) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        _become_multiprocessing_child()
         for descriptor, offset in self._offsets.items():
             with suppress(OSError):
                 own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
@@ -104,7 +126,7 @@ def _use_own_streams() -> None:
             setattr(sys, name, new)
 
 
-_replaced: list[object] = []  # collecting a stream would close its descriptor
+_replaced: list[object] = []  # collecting a stream or a connection would close it
 
 
 def _forget_progress_bars() -> None:

@@ -3,10 +3,15 @@
 import itertools
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 from gpusched._worker.modules import is_library, is_library_file
+
+_PER_TRIAL = ("CUDA_VISIBLE_DEVICES", "MASTER_PORT")
+_READ_AGAIN_LATER = ("torch", "tensorflow", "jax")
 
 
 class LateImports:
@@ -33,8 +38,34 @@ class LateImports:
         self._putenv(name, value)
 
 
-def _is_users(frame: FrameType) -> bool:
+@contextmanager
+def noting_reads_of_trial_variables() -> Iterator[list[str]]:
+    """A library that reads one as it loads would keep the template's value in every trial."""
+    reads: list[str] = []
+    plain = type(os.environ)
+
+    def read(environment: Any, name: str) -> Any:
+        if name in _PER_TRIAL:
+            frame = _caller_of_environ(sys._getframe(1))
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if name in frame.f_code.co_consts and package not in _READ_AGAIN_LATER:
+                reads.append(name)
+        return plain.__getitem__(environment, name)
+
+    os.environ.__class__ = type(plain.__name__, (plain,), {"__getitem__": read})
+    try:
+        yield reads
+    finally:
+        os.environ.__class__ = plain
+
+
+def _caller_of_environ(frame: FrameType) -> FrameType:
     while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
         frame = frame.f_back
+    return frame
+
+
+def _is_users(frame: FrameType) -> bool:
+    frame = _caller_of_environ(frame)
     from_file = frame.f_globals.get("__name__", "").startswith("dotenv")
     return from_file or not is_library_file(frame.f_code.co_filename)

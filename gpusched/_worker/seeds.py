@@ -1,14 +1,23 @@
 """Gives each trial its own random numbers, which follow from the script's seeds if it set any."""
 
 import hashlib
+import itertools
 import pickle
 import random
 import sys
+from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy.random
 
+from gpusched._values.text import is_plain
 from gpusched._worker.modules import on_import
+from gpusched._worker.reach import parts_of
+
+_MOST_OBJECTS = 20_000
+_WIDEST = 300
+_generators: list[object] = []
 
 
 def _digest(*parts: object) -> int:
@@ -44,8 +53,26 @@ def apply_seeds(seeds: dict[str, int]) -> None:
     numpy.random.seed(seeds["numpy"])
     on_import("torch", lambda torch: torch.manual_seed(seeds["torch"]))
     on_import("tensorflow", lambda tensorflow: tensorflow.random.set_seed(seeds["tensorflow"]))
-    for value in list(vars(sys.modules["__main__"]).values()):
-        _branch_off(value, seeds["number"])
+    for generator in _generators:
+        _branch_off(generator, seeds["number"])
+
+
+def note_generators(generators: list[object]) -> None:
+    _generators[:] = generators
+
+
+def generators_of(objective: object) -> list[object]:
+    """The generator objects within its reach. Long containers hold data, and are only sampled."""
+    kinds = {random.Random, numpy.random.RandomState, numpy.random.Generator}
+    kinds.add(getattr(sys.modules.get("torch"), "Generator", random.Random))
+    seen, queue = {id(objective): objective}, deque([objective])
+    while queue and len(seen) < _MOST_OBJECTS:
+        with suppress(Exception):  # an object that cannot be looked into
+            for _, part in itertools.islice(parts_of("", queue.popleft()), _WIDEST):
+                if not is_plain(part) and id(part) not in seen:
+                    seen[id(part)] = part
+                    queue.append(part)
+    return [value for value in seen.values() if type(value) in kinds]
 
 
 def _branch_off(generator: Any, number: int) -> None:
@@ -58,5 +85,5 @@ def _branch_off(generator: Any, number: int) -> None:
     elif kind is numpy.random.Generator:
         bits = generator.bit_generator
         bits.state = type(bits)(_digest(generator.bytes(16), number)).state
-    elif kind is getattr(sys.modules.get("torch"), "Generator", None):
+    else:
         generator.manual_seed(_digest(generator.initial_seed(), number))

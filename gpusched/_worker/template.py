@@ -22,6 +22,7 @@ from gpusched._values.text import Secrets
 from gpusched._worker import safety, tree
 from gpusched._worker.inheritance import Inheritance
 from gpusched._worker.keeper import DUMP_SIGNAL, Keeper
+from gpusched._worker.late_imports import noting_reads_of_trial_variables
 from gpusched._worker.standby import Standby
 from gpusched._worker.threads import ThreadLimit
 from gpusched._worker.wire import Wire
@@ -112,9 +113,10 @@ class Template:
         self._threads.set_variables(order.threads)
         for name in order.modules:
             if name not in sys.modules:
-                with suppress(BaseException):  # the trial will meet the error itself
+                # If it raises, the trial will meet the error itself.
+                with noting_reads_of_trial_variables() as reads, suppress(BaseException):
                     importlib.import_module(name)
-                if safety.cuda_has_started() or safety.thread_in_the_way():
+                if reads or safety.cuda_has_started() or safety.thread_in_the_way():
                     return Preloaded(name.partition(".")[0])
         self._inheritance.before_forking()
         return Preloaded(None)
