@@ -8,6 +8,7 @@ import optuna
 
 from gpusched._api.session import Session
 from gpusched._study.adapter import Hooks
+from gpusched._tasks.commands import QueuedJobs, SweptCommand
 from gpusched._values.context import assignment
 from gpusched._values.errors import SetupError
 from gpusched._values.events import Notice
@@ -43,6 +44,11 @@ def make_search(study: Any, objective: Any, given: Mapping[str, Any], session: S
     if not all(map(callable, hooks.callbacks)):
         raise SetupError("Each of the callbacks must be a function of (study, trial).")
     search = Search(Work(study, objective, catch), parse_settings(keywords, session.flags), hooks)
+    if search.settings.ddp and isinstance(objective, SweptCommand | QueuedJobs):
+        raise SetupError(
+            "--ddp is for Python objectives. Start the command with torchrun instead: "
+            "it is told the trial's number of GPUs and a port of its own."
+        )
     if n_jobs != 1:
         text = f"n_jobs={n_jobs} gives way to the pool, which decides how many trials run at once."
         search.notices.append(Notice(text))

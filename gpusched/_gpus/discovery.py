@@ -12,6 +12,8 @@ from gpusched._logic.placement import CpuSlots, Lease, Policy
 from gpusched._logic.policies import policy_for
 from gpusched._logic.selection import large_enough, places_in, select_gpus
 from gpusched._logic.strangers import on_idle
+from gpusched._logic.topology import widest
+from gpusched._logic.wide import check_width, in_groups
 from gpusched._values.devices import Gpu, Inventory
 from gpusched._values.errors import SetupError
 from gpusched._values.events import Notice
@@ -59,6 +61,7 @@ def within_mask(inventory: Inventory, probe: Probe) -> tuple[list[Gpu], list[Not
 
 def discover(settings: Settings, probe: Probe) -> Devices:
     """Only looks. GPUs are claimed when trials are placed on them."""
+    width = settings.gpus_per_trial
     if settings.cpu_slots:
         if settings.per_gpu not in (None, 1) or settings.gpu_memory:
             option = "--gpu-memory (gpu_memory=)" if settings.gpu_memory else "--per-gpu (per_gpu=)"
@@ -67,7 +70,7 @@ def discover(settings: Settings, probe: Probe) -> Devices:
     try:
         inventory = probe.inventory()
     except NoDriver:
-        if settings.gpus is not None or settings.gpu_memory:
+        if settings.gpus is not None or settings.gpu_memory or width.least > 1:
             raise
         slots = usable_cpus()
         text = f"This machine has no NVIDIA driver, so trials run on {counted(slots, 'CPU slot')}."
@@ -85,8 +88,10 @@ def discover(settings: Settings, probe: Probe) -> Devices:
         for gpu in allowed
         if gpu not in fitting and not count
     ]
-    freest = sorted(fitting, key=_how_taken)[:count] if count else fitting
+    freest = _freest(fitting, count, width.most, inventory) if count else fitting
     chosen = [gpu for gpu in fitting if gpu in freest]
+    if remark := check_width(width, chosen):
+        notices.append(Notice(remark))
     by_index = settings.gpu_ids == "index" or (
         settings.gpu_ids == "auto"
         and mask.indices_are_safe(inventory.gpus, os.environ)
@@ -94,7 +99,20 @@ def discover(settings: Settings, probe: Probe) -> Devices:
     )
     notices += _packing_notices(settings, chosen)
     spares = [gpu for gpu in fitting if gpu not in freest]
-    return Devices(policy_for(settings, chosen), chosen, inventory.gpus, by_index, notices, spares)
+    if width.most > 1:
+        spares = [spare for spare in spares if all(spare.name == gpu.name for gpu in chosen)]
+    policy = policy_for(settings, chosen, inventory.distances)
+    return Devices(policy, chosen, inventory.gpus, by_index, notices, spares)
+
+
+def _freest(gpus: list[Gpu], count: int, width: int, inventory: Inventory) -> list[Gpu]:
+    taken = {gpu.uuid: _how_taken(gpu) for gpu in gpus}
+    ranked, width = sorted(gpus, key=lambda gpu: taken[gpu.uuid]), min(width, count)
+    if width == 1:
+        return ranked[:count]
+    free = [gpu for gpu in ranked if not taken[gpu.uuid][0]]
+    enough = len(free) >= count and widest(free) >= width
+    return in_groups(free if enough else ranked, count, width, inventory.distances)
 
 
 def _left_out(gpu: Gpu, reason: str) -> Notice:

@@ -9,6 +9,7 @@ import os
 import sys
 import uuid
 from collections.abc import Callable, Iterator
+from itertools import combinations
 from typing import Any
 
 import msgspec
@@ -91,6 +92,17 @@ def _instances(parent: Gpu, handle: object) -> Iterator[Gpu]:
         yield _with_readings(known, part)
 
 
+def _distance(first: object, second: object) -> int | None:
+    """NVLink, then NVML's own levels: one board, PCIe switch, host bridge, NUMA node, machine."""
+    link = _optional(
+        pynvml.nvmlDeviceGetP2PStatus, first, second, pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+    )
+    if link == pynvml.NVML_P2P_STATUS_OK:
+        return -1
+    level: int | None = _optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, first, second)
+    return level
+
+
 class Driver:
     def __init__(self) -> None:
         pynvml.nvmlInit()
@@ -100,6 +112,7 @@ class Driver:
         self._known = [Gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
         self._events = _optional(pynvml.nvmlEventSetCreate)
         self._faults: dict[str, str] = {}
+        self._distances: dict[str, dict[str, int]] | None = None
 
     def inventory(self) -> Inventory:
         self._collect_xids()
@@ -109,7 +122,17 @@ class Driver:
             if gpu.mig_enabled and not (parts or gpu.problem):
                 gpu = replace(gpu, problem="MIG is on, and it has no instance that we may use")
             gpus += [gpu, *parts]
-        return Inventory(self._version, tuple(gpus))
+        if self._distances is None:
+            self._distances = self._measure_distances()
+        return Inventory(self._version, tuple(gpus), self._distances)
+
+    def _measure_distances(self) -> dict[str, dict[str, int]]:
+        handles = {self._known[index].uuid: handle for index, handle in self._handles.items()}
+        distances: dict[str, dict[str, int]] = {name: {} for name in handles}
+        for first, second in combinations(handles, 2):
+            if (distance := _distance(handles[first], handles[second])) is not None:
+                distances[first][second] = distances[second][first] = distance
+        return distances
 
     def _open(self, index: int) -> None:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)

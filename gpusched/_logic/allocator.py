@@ -1,6 +1,6 @@
 """Who holds which place. The scheduler's pool and the simulator both decide through this."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpusched._logic.occupancy import Occupancy
 from gpusched._logic.placement import Host, Lease, Measured, Policy, Request, Room, Wait
@@ -55,7 +55,8 @@ class Allocator:
         peak_rss = self._peak_rss.get(lease.slot) or None
         if not lease.gpus:
             return Usage(peak_rss=peak_rss)
-        return self.gpus[lease.gpus[0]].stays[lease.slot].usage(now, peak_rss)
+        each = [self.gpus[uuid].stays[lease.slot].usage(now, peak_rss) for uuid in lease.gpus]
+        return each[0] if len(each) == 1 else _together(each)
 
     def begin_look(self) -> None:
         """Call it before asking the machine: attempts come and go until the answer is in."""
@@ -72,3 +73,16 @@ class Allocator:
         for slot, tree in host.trees.items():
             self._peak_rss[slot] = max(self._peak_rss.get(slot, 0), tree.rss)
         self.policy.observe(Measured(now, host, peaks, guessed))
+
+
+def _together(each: Sequence[Usage]) -> Usage:
+    """Of a trial's GPUs: the fullest one's memory, their mean load, and the energy of all."""
+    loads = [usage.utilization for usage in each if usage.utilization is not None]
+    joules = [usage.energy_joules for usage in each if usage.energy_joules is not None]
+    return Usage(
+        shared=any(usage.shared for usage in each),
+        peak_gpu_memory=max(usage.peak_gpu_memory or 0 for usage in each) or None,
+        utilization=round(sum(loads) / len(loads), 1) if loads else None,
+        peak_rss=each[0].peak_rss,
+        energy_joules=round(sum(joules), 1) if len(joules) == len(each) else None,
+    )

@@ -39,7 +39,7 @@ class DeclaredPacking:
         crowd, extra = (1, 0) if alone else (request.crowd, request.memory)
         suitable = _roomiest(largest) if alone else suitable
         need = max(extra, self._memory)
-        reasons = {room.gpu.label: why for room in suitable if (why := _obstacle(room, need))}
+        reasons = {room.gpu.label: why for room in suitable if (why := obstacle(room, need))}
         usable = [room for room in suitable if not room.kept and room.gpu.label not in reasons]
         # Spread before packing; of equals, the one with the most memory to spare.
         usable.sort(key=lambda room: (len(room.leases), -room.space))
@@ -92,7 +92,7 @@ def _roomiest(rooms: list[Room]) -> list[Room]:
     return [room for room in rooms if room.blocked or room.space >= most * _ALIKE]
 
 
-def _obstacle(room: Room, need: int) -> str | None:
+def obstacle(room: Room, need: int) -> str | None:
     """What keeps a trial off this GPU even when none of ours is on it."""
     if room.blocked or need <= room.space:
         return room.blocked

@@ -43,6 +43,10 @@ _ADVICE = [
         "A trial sees only its own GPU, as cuda:0. Use gpusched.current().device, not a number.",
     ),
     (
+        r"environment variable (RANK|WORLD_SIZE) expected, but not set",
+        "torch.distributed needs one process for each GPU. Add --ddp (ddp=True).",
+    ),
+    (
         r"Cannot re-initialize CUDA in forked subprocess",
         "CUDA was started before a fork. Use --start-method forkserver.",
     ),
@@ -95,7 +99,7 @@ def conclude(
     elif halt is not None:
         outcome, evidence = failure(halt.cause, halt.message, ended.stacks), ""
     else:
-        outcome, evidence = _without_result(ended), _last_lines(ended.output_tail)
+        outcome, evidence = without_result(ended), _last_lines(ended.output_tail)
     return outcome if outcome.state != "FAIL" else _diagnose(outcome, evidence)
 
 
@@ -119,7 +123,7 @@ def _last_lines(output: str) -> str:
     return "\n".join(output.splitlines()[-20:])
 
 
-def _without_result(ended: Ended) -> Outcome:
+def without_result(ended: Ended) -> Outcome:
     if ended.start_error:
         return failure("start-failed", f"could not start: {ended.start_error}")
     if ended.status is None:

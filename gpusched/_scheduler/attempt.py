@@ -68,12 +68,12 @@ class Attempt:
         with (
             closing(Listener()) as listener,
             services.environments.for_attempt(
-                self.number, self.index, self.lease, listener.address
+                self.number, self.index, self.lease, listener.address, settings
             ) as environment,
         ):
             order = Launch(
                 environment,
-                services.environments.threads,
+                services.environments.threads * (1 if settings.ddp else len(self.lease.gpus) or 1),
                 os.fsencode(services.recorder.folder.output(self.number)),
                 settings.log_limit,
                 settings.grace,

@@ -9,6 +9,7 @@ from gpusched._gpus.discovery import Devices
 from gpusched._logic.placement import Lease
 from gpusched._record.recorder import Recorder
 from gpusched._values import context
+from gpusched._values.settings import Settings
 from gpusched._worker.reentry import SITE_FOLDER
 from gpusched._worker.seeds import trial_seeds
 from gpusched._worker.threads import usable_cpus
@@ -50,7 +51,7 @@ class Environments:
 
     @contextmanager
     def for_attempt(
-        self, number: int, attempt: int, lease: Lease, address: str
+        self, number: int, attempt: int, lease: Lease, address: str, settings: Settings
     ) -> Iterator[dict[str, str]]:
         """Its rendezvous port is no other attempt's while the block lasts."""
         folder, summary = self._recorder.folder, self._recorder.summary
@@ -64,6 +65,7 @@ class Environments:
             address,
             trial_seeds(summary.seeds_for(origin), origin.number),
             self._entry_script,
+            settings.ddp,
         )
         port = self._free_port()
         self._ports.add(port)

@@ -17,6 +17,7 @@ from gpusched._logic.idleness import Idleness
 from gpusched._logic.placement import Host, Lease, Request, Wait
 from gpusched._logic.retry import PastAttempt, lacked_room
 from gpusched._logic.selection import find_gpus
+from gpusched._logic.topology import widest
 from gpusched._logic.waits import Waits
 from gpusched._record.recorder import Recorder
 from gpusched._scheduler.threads import Bell, Helper
@@ -26,6 +27,7 @@ from gpusched._values.errors import RunFailed, SetupError
 from gpusched._values.outcome import Outcome
 from gpusched._values.settings import Settings
 from gpusched._values.units import show_duration
+from gpusched._values.width import ONE_GPU
 
 _POLL_SECONDS = 0.5
 _LOG_SECONDS = 5.0
@@ -111,7 +113,13 @@ class Pool:
         offer = {uuid: self._rival_on(uuid) for uuid in serving}
         # A GPU in doubt rests only while there is another on which trials can be compared.
         free = [self._gpu(u) for u in serving if not (offer[u] or self._books.room(u).blocked)]
-        return offer | {gpu.uuid: _IN_DOUBT for gpu in self._health.suspects(free)}
+        suspects = self._health.suspects(free)
+        if suspects and not self._could_host([gpu for gpu in free if gpu not in suspects]):
+            return offer
+        return offer | {gpu.uuid: _IN_DOUBT for gpu in suspects}
+
+    def _could_host(self, gpus: Sequence[Gpu]) -> bool:
+        return widest(gpus) >= self._settings.gpus_per_trial.least
 
     def _wait(self, wait: Wait) -> None:
         reasons = wait.reasons
@@ -194,7 +202,7 @@ class Pool:
         """Take a further GPU into the pool. Raises SetupError if it cannot be used."""
         if not self._members:
             raise SetupError("This run is on CPU slots, so it cannot take a GPU.")
-        wanted = dataclasses.replace(self._settings, gpus=(entry,))
+        wanted = dataclasses.replace(self._settings, gpus=(entry,), gpus_per_trial=ONE_GPU)
         gpus: list[Gpu] = (await self._nvml.call(discover, wanted, self._probe)).chosen
         for gpu in gpus:
             if gpu.uuid in self._faults:
@@ -224,10 +232,12 @@ class Pool:
             self.changed.ring()
 
     def why_none_is_left(self) -> str | None:
-        if not self._members or self._faults.keys() < set(self._members):
+        sound = [self._gpu(uuid) for uuid in self._members if uuid not in self._faults]
+        if not self._members or self._could_host(sound):
             return None
         faults = (f"{self._gpu(uuid).label}: {reason}" for uuid, reason in self._faults.items())
-        return f"No GPU is left. {'; '.join(faults)}."
+        lack = "Too few GPUs are left for --gpus-per-trial" if sound else "No GPU is left"
+        return f"{lack}. {'; '.join(faults)}."
 
     # ---- looking at the machine ----
 

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 
 VARIABLE = "GPUSCHED_TRIAL"
+FOLLOWER = "GPUSCHED_FOLLOWER"  # not empty in the ranks after 0 that --ddp starts
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Assignment:
     address: str = ""  # of the attempt's pipe; empty in a replay
     seeds: dict[str, int] = field(default_factory=dict)
     entry_script: str | None = None
+    ddp: bool = False
 
     def to_text(self) -> str:
         return json.dumps(vars(self))

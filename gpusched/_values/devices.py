@@ -53,3 +53,4 @@ class Usage(Struct, frozen=True, omit_defaults=True):
 class Inventory(Struct, frozen=True):
     driver: str | None
     gpus: tuple[Gpu, ...]
+    distances: dict[str, dict[str, int]] = {}  # by UUID and UUID; lower is nearer

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypedDict
 
 from gpusched._values.errors import SetupError
 from gpusched._values.units import GpuChoice, parse_count, parse_duration, parse_gpus, parse_size
+from gpusched._values.width import ONE_GPU, Width, parse_width
 
 MAX_SLOTS = 1024
 BUDGET = ("n_trials", "total_trials", "timeout")
@@ -27,6 +28,8 @@ class Options(TypedDict, total=False):
     gpu_ids: Literal["auto", "index", "uuid"]
     per_gpu: int | Literal["auto"] | None
     gpu_memory: int | str | None
+    gpus_per_trial: int | str | tuple[int, int] | range | None
+    ddp: bool
     wait_timeout: Duration | None
     use_busy_gpus: bool
     total_trials: int | None
@@ -116,6 +119,11 @@ class Settings:
     gpu_memory: int | None = _setting(
         None, parse_size, "--gpu-memory", "SIZE",
         "GPU memory that one trial needs. Alone, it packs as many trials as fit.")
+    gpus_per_trial: Width = _setting(
+        ONE_GPU, parse_width, "--gpus-per-trial", "N|MIN-MAX",
+        "Whole GPUs for one trial; a range lets the scheduler choose.")
+    ddp: bool = _setting(
+        False, _switch, "--ddp", "", "Run the objective once on each of a trial's GPUs, as ranks.")
     wait_timeout: float | None = _setting(
         None, parse_duration, "--wait-timeout", "TIME",
         "Stop after waiting this long for GPUs that others hold.")
@@ -191,7 +199,22 @@ def parse_settings(keywords: Mapping[str, object], flags: Mapping[str, object]) 
         values.pop("n_trials", None)
     if values.get("rerun_failed"):
         values["resume"] = True
-    return Settings(**values)
+    settings = Settings(**values)
+    _check_width(settings)
+    return settings
+
+
+def _check_width(settings: Settings) -> None:
+    width = settings.gpus_per_trial
+    option = f"--gpus-per-trial {width} (gpus_per_trial=)"
+    if width.elastic:
+        raise SetupError(f"{option} is a range, which this release cannot run. Give one number.")
+    if width.most > 1 and settings.cpu_slots:
+        raise SetupError(f"{option} needs GPUs, and --cpu-slots uses none. Give one of them.")
+    if width.least > 1 and settings.per_gpu not in (None, 1):
+        raise SetupError(f"{option} takes whole GPUs, and --per-gpu shares them. Give one of them.")
+    if width.elastic and settings.per_gpu == "auto":
+        raise SetupError(f"{option} cannot go with --per-gpu auto. Give --per-gpu a number.")
 
 
 def _flag_name(name: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from gpusched._values.context import FOLLOWER
 from gpusched._values.errors import GpuschedError
 from gpusched._values.messages import Call, Log, Reply, Report, Result
 from gpusched._worker.pickling import dumps
@@ -39,6 +40,8 @@ class Client:
 
     def post(self, message: Report | Log | Result) -> None:
         """Send without waiting, so that a slow storage does not hold up the GPU."""
+        if os.environ.get(FOLLOWER):  # rank 0 speaks for the trial
+            return
         with self._connection() as wire:
             wire.send(message)
         if os.getpid() != _main_pid:

@@ -2,8 +2,9 @@
 
 import inspect
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import optuna
@@ -164,6 +165,7 @@ class Trial(optuna.Trial):
         self._cached_frozen_trial = frozen
         self._fixed_params = frozen.system_attrs.get("fixed_params", {})
         self._client = client
+        self.ask_pruner: Callable[[], bool] = partial(client.call, "should_prune")
 
     def __reduce__(self) -> Any:
         return _rejoin, (self._client.address, facts_of(self.study), self._cached_frozen_trial)
@@ -180,7 +182,7 @@ class Trial(optuna.Trial):
         super().report(unwrap_scalars(value), step)
 
     def should_prune(self) -> bool:
-        return bool(self._client.call("should_prune"))
+        return bool(self.ask_pruner())
 
     def set_user_attr(self, key: str, value: Any) -> None:
         self._client.call("set_user_attr", key, unwrap_scalars(value))

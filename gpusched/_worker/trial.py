@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpusched._values.context import assignment
+from gpusched._values.context import Assignment, assignment
 from gpusched._values.errors import one_line
 from gpusched._values.events import json_safe
 from gpusched._values.messages import Result
@@ -19,15 +19,19 @@ from gpusched._worker import client, remote
 from gpusched._worker.frameworks import cpu_only_builds
 from gpusched._worker.keeper import DUMP_SIGNAL
 from gpusched._worker.late_imports import LateImports
+from gpusched._worker.ranks import Ranks
 from gpusched._worker.seeds import apply_seeds
 from gpusched._worker.tracebacks import users_traceback
 from gpusched._worker.tree import libc
 from gpusched._worker.work import Work, perform
 
 _UNBUFFERED = 2
+_stacks = 2
 
 
 def watch_for_crashes(stacks: int) -> None:
+    global _stacks
+    _stacks = stacks
     faulthandler.enable(stacks, all_threads=True)
     faulthandler.register(DUMP_SIGNAL, stacks, all_threads=True)
 
@@ -39,13 +43,31 @@ def unbuffer_native_output() -> None:
 
 def run_trial(load: Callable[[], Work]) -> None:
     """Run the attempt that the environment describes, and send its result."""
-    given, pid = assignment(), os.getpid()
+    given = assignment()
     assert given is not None
     client.become_main_process()
-    late_imports = LateImports()
+    to_scheduler = client.Client(given.address).post
+    if not given.ddp:
+        _run(load, given, to_scheduler)
+    elif rank := (ranks := Ranks(given, _stacks)).fork():
+        client.become_main_process()
+        watch_for_crashes(rank.stacks)
+        _run(load, given, rank.results.send, rank.keep_in_unison)
+    else:
+        ranks.watch(to_scheduler)
+
+
+def _run(
+    load: Callable[[], Work],
+    given: Assignment,
+    deliver: Callable[[Result], None],
+    prepare: Callable[[remote.Trial], None] = lambda trial: None,
+) -> None:
+    pid, late_imports = os.getpid(), LateImports()
     try:
         work = load()
         trial = remote.join(work.study, given.address)
+        prepare(trial)
         _forget_gpu_count()
         apply_seeds(given.seeds)
     except BaseException as error:
@@ -57,7 +79,7 @@ def run_trial(load: Callable[[], Work]) -> None:
         cpu_only = cpu_only_builds() if given.gpus else ()
         now, imports = time.monotonic(), late_imports.names()
         result = Result(_sendable(outcome), now, json_safe(errors), imports, cpu_only)
-        client.Client(given.address).post(result)
+        deliver(result)
 
 
 def _sendable(outcome: Outcome) -> Outcome:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 import optuna
 
+from gpusched._values.context import FOLLOWER
 from gpusched._values.errors import one_line
 from gpusched._values.outcome import Outcome, TrialFailure, failure
 from gpusched._values.text import describe, shorten
@@ -33,7 +35,10 @@ class Work:
 def perform(work: Work, trial: optuna.Trial) -> tuple[Outcome, str]:
     """The outcome, and the whole text of the exceptions behind it."""
     try:
-        return judge(work.objective(trial), len(work.study.directions)), ""
+        returned = work.objective(trial)
+        if os.environ.get(FOLLOWER):  # only rank 0 needs to return a value
+            return Outcome("COMPLETE"), ""
+        return judge(returned, len(work.study.directions)), ""
     except optuna.TrialPruned as pruned:
         return Outcome("PRUNED", message=shorten(str(pruned), _MESSAGE_LIMIT)), ""
     except TrialFailure as error:

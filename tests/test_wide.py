@@ -1,0 +1,247 @@
+"""Trials on several GPUs, with real processes and torch.distributed over gloo."""
+
+import signal
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+
+import fake_gpu
+import pytest
+from lab import ROOT
+
+from gpusched._values.errors import SetupError
+from gpusched._values.settings import parse_settings
+
+GLOO = {"GLOO_SOCKET_IFNAME": "lo"}
+TWO_RANKS = ("--gpus-per-trial", "2", "--ddp")
+
+
+def needs(module):
+    absent = pytest.mark.skipif(not find_spec(module), reason=f"needs {module}")
+    return lambda test: pytest.mark.frameworks(absent(test))
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ({"gpus_per_trial": "1.5"}, "use 1, 2 or the range 1-2"),
+        ({"gpus_per_trial": "0.25"}, "--per-gpu 4"),
+        ({"gpus_per_trial": "1/3"}, "--per-gpu 3"),
+        ({"gpus_per_trial": "0"}, "--cpu-slots"),
+        ({"gpus_per_trial": "4-2"}, "write 2-4"),
+        ({"gpus_per_trial": "-2"}, "neither a number"),
+        ({"gpus_per_trial": "2", "cpu_slots": "2"}, "uses none"),
+        ({"gpus_per_trial": "2", "per_gpu": "2"}, "whole GPUs"),
+    ],
+)
+def test_a_width_that_cannot_be_is_refused_with_advice(flags, advice):
+    with pytest.raises(SetupError, match=advice):
+        parse_settings({}, flags)
+
+
+def test_a_trial_gets_near_gpus_of_one_model_and_too_many_are_refused(lab):
+    other = fake_gpu.Gpu(name="Other GPU")
+    gpus = lab.machine([other, *[fake_gpu.Gpu()] * 4, other])
+    script = """
+        def objective(trial):
+            meet(trial, 3)
+            seen = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+            trial.set_user_attr("port", os.environ["MASTER_PORT"])
+            return len(seen)
+    """
+    lab.run(script, "--gpus-per-trial", "2", "--trials", "3")
+    index = {gpu.uuid: number for number, gpu in enumerate(gpus)}
+    trials = lab.trials()
+    groups = [[index[uuid] for uuid in trial["attempts"][0]["gpus"]] for trial in trials]
+    assert groups[0] == [2, 3]  # the only pair of one model on one PCIe switch
+    assert sorted(groups) == [[0, 5], [1, 4], [2, 3]]
+    assert [trial["values"] for trial in trials] == [[2]] * 3
+    assert len({trial.user_attrs["port"] for trial in lab.study().trials}) == 3
+    for width, advice in [("7", "pool's 6 GPUs"), ("5", "of one model")]:
+        refusal = lab.run(script, "--gpus-per-trial", width, status=2).err
+        assert advice in refusal and "--gpus-per-trial 4" in refusal
+
+
+@needs("torch")
+def test_two_ranks_share_suggestions_and_pruning_and_the_first_failure_is_named(lab):
+    lab.machine(4)
+    script = """
+        import torch, torch.distributed as dist
+
+        class Fickle(optuna.pruners.BasePruner):
+            asked = 0
+            def prune(self, study, trial):
+                self.asked += trial.number == 1
+                return trial.number == 1 and self.asked == 3
+
+        study = optuna.create_study(pruner=Fickle())
+
+        def objective(trial):
+            x = trial.suggest_float("x", 0, 1)
+            dist.init_process_group("gloo")
+            rank = dist.get_rank()
+            assert gpusched.current().device == f"cuda:{rank}"
+            try:
+                for step in range(4):
+                    if rank == 1 and step == 1 and trial.number == 2:
+                        raise ValueError("bad batch")
+                    if rank == 1 and step == 1 and trial.number == 3:
+                        os.kill(os.getpid(), signal.SIGSEGV)
+                    total = torch.tensor([x], dtype=torch.float64)
+                    dist.all_reduce(total)
+                    assert total.item() == 2 * x
+                    trial.report(step + 100 * rank, step)
+                    print("step", step)
+                    if trial.should_prune():
+                        raise optuna.TrialPruned
+            finally:
+                dist.destroy_process_group()
+                time.sleep(0.3 * rank)  # so that rank 0's collective error is the first to arrive
+            return x if rank == 0 else None
+    """
+    lab.run(script, *TWO_RANKS, "--trials", "4", env=GLOO)
+    whole, pruned, _, _ = lab.study().trials
+    assert whole.value == whole.params["x"]
+    assert whole.intermediate_values == {0: 0, 1: 1, 2: 2, 3: 3}
+    assert (pruned.state.name, pruned.last_step) == ("PRUNED", 2)
+    lines = [line for line in lab.log(1, "output.log").splitlines() if "step" in line]
+    assert sorted(lines) == [f"[rank {rank}] step {step}" for rank in (0, 1) for step in range(3)]
+    assert [trial["cause"] for trial in lab.trials()] == [None, None, "exception", "signal"]
+    assert "rank 1: ValueError: bad batch" in lab.log(2) and "by peer" not in lab.log(2)
+    assert "rank 1: killed by SIGSEGV" in lab.log(3) and "in objective" in lab.log(3)
+
+
+def test_ranks_end_with_a_failure_a_timeout_an_interrupt_or_their_gpu(lab):
+    gpus = lab.machine(3)
+    lab.write("""
+        def leave(*_):
+            time.sleep(1.5)
+            Path("saved").touch()
+            sys.exit()
+
+        def objective(trial):
+            rank, case = gpusched.current().rank, os.environ["CASE"]
+            if case == "fail" and trial.number == 0 and rank == 1:
+                sys.exit(3)
+            if case == "interrupt" and rank == 0:
+                signal.signal(signal.SIGTERM, leave)
+                Path("ready").touch()
+            Path(f"{case}-{rank}").touch()
+            until("never")
+    """)
+    run = ("run", "study.py", *TWO_RANKS, "--start-method")
+    lab.cli(*run, "fork", "--trials", "2", "--trial-timeout", "3", env={"CASE": "fail"}, status=1)
+    assert [trial["cause"] for trial in lab.trials()] == ["exit", "timeout"]
+    assert "rank 1: sys.exit(3)" in lab.log(0)
+    assert "Rank 1:" in lab.log(1) and lab.log(1).count("in until") == 2
+
+    job = lab.start(*run, "spawn", env={"CASE": "interrupt"})
+    lab.wait_for_file("ready")
+    job.process.send_signal(signal.SIGTERM)
+    job.finish(128 + signal.SIGTERM)
+    assert (lab.path / "saved").exists()  # rank 0 had its grace, though rank 1 was gone
+
+    job = lab.start(*run, "forkserver", env={"CASE": "lost"})
+    lab.wait_for_file("lost-1")
+    lab.machine([gpus[0], *(replace(gpu, error=fake_gpu.GPU_IS_LOST) for gpu in gpus[1:])])
+    assert "Too few GPUs are left" in job.finish(1).err
+
+
+@needs("torch")
+def test_the_ddp_example_learns(lab):
+    lab.machine(2)
+    lab.cli("run", ROOT / "examples/ddp.py", *TWO_RANKS, "--trials", "3", "--seed", "0", env=GLOO)
+    assert lab.study().best_value > 0.8
+
+
+@needs("lightning")
+def test_objectives_that_spread_themselves_reach_the_study(lab):
+    lab.machine(2)
+    script = """
+        import lightning, torch, torch.distributed as dist
+
+        class Model(lightning.LightningModule):
+            def __init__(self, trial):
+                super().__init__()
+                self.trial, self.layer = trial, torch.nn.Linear(1, 1)
+            def training_step(self, batch):
+                return self.layer(batch).sum()
+            def on_train_end(self):
+                tell(self.trial)
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        def tell(trial):
+            trial.set_user_attr(str(dist.get_rank()), trial.suggest_float("x", 0, 1))
+            dist.barrier()
+
+        def worker(rank, trial):
+            dist.init_process_group("gloo", rank=rank, world_size=2)
+            tell(trial)
+
+        def objective(trial):
+            if (how := sys.argv[1].split(",")[trial.number]) == "spawn":
+                torch.multiprocessing.spawn(worker, (trial,), nprocs=2)
+            else:
+                trainer = lightning.Trainer(
+                    accelerator="cpu", devices=2, strategy=how, max_epochs=1, barebones=True
+                )
+                trainer.fit(Model(trial), torch.utils.data.DataLoader(torch.ones(4, 1)))
+            return 0
+
+        if __name__ == "__main__":
+            optuna.create_study().optimize(objective, n_trials=len(sys.argv[1].split(",")))
+    """
+    for options in [
+        ("--gpus-per-trial", "2", "--", "spawn,ddp,ddp_spawn"),
+        (*TWO_RANKS, "--", "ddp"),
+    ]:
+        lab.run(script, *options, env=GLOO)
+        for trial in lab.study().trials:
+            assert trial.state.name == "COMPLETE", lab.log(trial.number)
+            assert trial.user_attrs == dict.fromkeys("01", trial.params["x"])
+
+
+@needs("tensorflow")
+def test_mirrored_strategy_spreads_over_a_trials_devices(lab):
+    lab.machine(2)
+    script = """
+        import tensorflow as tf
+
+        def objective(trial):
+            count = len(gpusched.current().gpus)
+            parts = [tf.config.LogicalDeviceConfiguration()] * count
+            tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+            strategy = tf.distribute.MirroredStrategy([f"CPU:{n}" for n in range(count)])
+            each = strategy.run(lambda: tf.constant(trial.suggest_float("x", 1, 2), tf.float64))
+            return strategy.reduce("SUM", each, axis=None)
+    """
+    lab.run(script, "--gpus-per-trial", "2", "--trials", "1")
+    (trial,) = lab.study().trials
+    assert trial.value == 2 * trial.params["x"]
+
+
+@needs("torch")
+def test_a_swept_command_gets_its_ranks_from_torchrun(lab):
+    lab.machine(2)
+    lab.write("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        total = torch.ones(1)
+        dist.all_reduce(total)
+        gpusched.report(total.item() + 100 * dist.get_rank(), 0)
+        dist.destroy_process_group()
+    """)
+    command = (
+        "-p",
+        "x=uniform(0,1)",
+        "--",
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "study.py",
+        "{x}",
+    )
+    lab.cli("sweep", "--gpus-per-trial", "2", "--trials", "1", *command, env=GLOO)
+    assert lab.trials()[0]["values"] == [2]
+    assert "torchrun" in lab.cli("sweep", *TWO_RANKS, "--trials", "1", *command, status=2).err
