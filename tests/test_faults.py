@@ -191,6 +191,35 @@ def test_an_unbroken_run_of_failures_stops_the_study_with_one_entry(lab):
     assert "Stopped after 10 failures in a row" in job.err and "Traceback" not in job.err
 
 
+def test_failures_in_a_row_are_counted_across_optimize_calls(lab):
+    source = """
+    study = optuna.create_study()
+    for _ in range(9):
+        study.optimize(lambda trial: 1 / 0, n_trials=1)
+    """
+    lab.run(source, "--cpu-slots", 1, "--max-failures", 3, status=1)
+    assert len(lab.trials()) == 3
+
+
+def test_a_suspended_scheduler_does_not_blame_its_trials_for_the_silence(lab):
+    lab.write("""
+    def objective(trial):
+        Path("began").touch()
+        for step in range(30):
+            trial.report(0, step)
+            time.sleep(0.1)
+        Path("worked").touch()
+        return 0
+    """)
+    job = lab.start("run", "study.py", "--cpu-slots", 1, "--trials", 1, "--stall-timeout", 2)
+    lab.wait_for_file("began")
+    job.process.send_signal(signal.SIGSTOP)
+    lab.wait_for_file("worked")
+    job.process.send_signal(signal.SIGCONT)
+    job.finish()
+    assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"]
+
+
 def test_out_of_memory_can_be_recorded_as_pruned(lab):
     flags = ["--cpu-slots", 1, "--trials", 2, "--prune-on", "oom,timeout"]
     lab.run(FAULTS, *flags, env={"FAULTS": "oom,exception"})

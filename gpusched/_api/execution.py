@@ -143,7 +143,7 @@ class Execution:
             self.study_thread,
             self._disk_thread,
         )
-        scheduler = self._scheduler = Scheduler(services)
+        scheduler = self._scheduler = Scheduler(services, self._home.failures_in_a_row)
         self.ending = scheduler.ending
         recorder.on_error = lambda error: self.mailbox.post(lambda: scheduler.disk_failed(error))
         on_start()
@@ -244,6 +244,8 @@ class Execution:
             last = scheduler.last_failure
             if session.raises_if_all_fail and last and not good and not last.caught:
                 ending.error = failed_because(f"All {len(own)} trials failed. The last:", last)
+        goes_on = not (ending.error or ending.interrupted)
+        self._home.failures_in_a_row = scheduler.failures_in_a_row if goes_on else 0
 
 
 def _entry_script() -> str | None:

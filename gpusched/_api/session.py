@@ -26,6 +26,7 @@ class Home:
     index: int
     next_call: int | None = None  # None until this process has used the folder
     restored: bool = False  # the study object holds all that the folder does
+    failures_in_a_row: int = 0  # so that a loop of short calls stops too
 
 
 @dataclass

@@ -23,6 +23,7 @@ from gpusched._values.units import show_duration
 from gpusched._worker.frameworks import cpu_only_warning
 
 _SHORTEST_EXIT_WAIT = 5.0
+_CATCH_UP_SECONDS = 0.2
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -125,6 +126,9 @@ class Attempt:
         limit = self._settings.stall_timeout
         while limit and not self._returned.is_set():
             if conversation.silence() >= limit:
+                # If it was we who stood still, as after Ctrl-Z, its signs of life are yet unread.
+                await anyio.sleep(_CATCH_UP_SECONDS)
+            if conversation.silence() >= limit and not self._returned.is_set():
                 self.halt("stalled", f"stalled: no report or output for {show_duration(limit)}")
                 return
             with anyio.move_on_after(limit - conversation.silence()):

@@ -48,7 +48,7 @@ class Ending:
 
 
 class Scheduler:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, failures_in_a_row: int) -> None:
         self.ending = Ending()
         self.last_failure: Outcome | None = None
         self._services, self._settings = services, services.settings
@@ -59,7 +59,7 @@ class Scheduler:
         self._open_trials = 0
         self._attempts: dict[int, Attempt] = {}
         self._waiting: deque[Request] = deque()  # further attempts, which go before new trials
-        self._failures = 0
+        self.failures_in_a_row = failures_in_a_row
         self._thinner = CheckpointThinner(services)
         self._pool.on_fault, self._pool.on_give_up = self._gpu_failed, self._no_place_left
 
@@ -248,11 +248,11 @@ class Scheduler:
         self._pool.emit(AttemptEnded(number, attempt.index, brief, final, usage))
 
     def _count_failure(self, outcome: Outcome) -> None:
-        self._failures = retry.failures_in_a_row(self._failures, outcome)
+        streak = self.failures_in_a_row = retry.failures_in_a_row(self.failures_in_a_row, outcome)
         if outcome.state == "FAIL" and outcome.cause != "interrupted":
             self.last_failure = outcome
-        if 0 < self._settings.max_failures <= self._failures and outcome.state == "FAIL":
-            message = f"Stopped after {self._failures} failures in a row (--max-failures):"
+        if 0 < self._settings.max_failures <= streak and outcome.state == "FAIL":
+            message = f"Stopped after {streak} failures in a row (--max-failures):"
             self.fail(failed_because(message, outcome))
 
     async def _wait_for_place(self, request: Request) -> Lease | None:

@@ -47,8 +47,12 @@ def _guard(optuna: Any) -> None:
         return optimize(study, func, *args, **kwargs)
 
     @wraps(create_study)
-    def guarded_create_study(**kwargs: Any) -> Any:
-        return create_study(**kwargs | ({"storage": None} if _script_is_rerun() else {}))
+    def guarded_create_study(*args: Any, **kwargs: Any) -> Any:
+        if not _script_is_rerun():
+            return create_study(*args, **kwargs)
+        if args:  # Optuna 4 still takes the storage by position
+            return create_study(None, *args[1:], **kwargs)
+        return create_study(**kwargs | {"storage": None})
 
     optuna.Study.optimize = guarded_optimize
     optuna.create_study = optuna.study.create_study = guarded_create_study
