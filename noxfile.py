@@ -40,9 +40,16 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     session.install("-e", ".[test,report,tensorboard]", *FRAMEWORKS, *INTEGRATIONS)
     _compile(session)
-    session.run(
-        "pytest", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal", *session.posargs
-    )
+    spread = ["-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"]
+    session.run("pytest", *spread, "-m", "not cluster", *session.posargs)
+
+
+@nox.session
+def cluster(session: nox.Session) -> None:
+    """Several nodes, with real servers. A test skips, and says why, if its server is missing."""
+    session.install("-e", ".[test,report]", "psycopg2-binary", "boto3", "moto[server]")
+    _compile(session)
+    session.run("pytest", "-n", "2", "--dist", "worksteal", "-m", "cluster", *session.posargs)
 
 
 @nox.session(python=OLDEST_PYTHON)
