@@ -18,8 +18,8 @@ def root_of(folder: RunFolder) -> RunFolder:
     header = folder.summary().header
     if header is None or header.study_index == 0:
         return folder
-    if (parent := RunFolder(folder.path.parent)).study(header.study_index) == folder:
-        return parent
+    if (parent := RunFolder(folder.path.parent)).study(header.study_index).path == folder.path:
+        return parent.whole()
     raise SetupError(
         f"{folder.path} holds one of several studies of a program that calls gpusched itself. "
         "Run that program again with resume=True."

@@ -1,6 +1,8 @@
 """A run from the command line: its flags override the program's, and it has one folder."""
 
+import dataclasses
 import os
+import socket
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -8,13 +10,14 @@ from typing import Any
 from gpusched._api.session import Home, Session
 from gpusched._gpus.discovery import discover
 from gpusched._gpus.probe import Probe
-from gpusched._record.folder import RunFolder, new_folder
+from gpusched._record.folder import RunFolder, Seat, new_folder
+from gpusched._record.seats import take_seat
 from gpusched._values.context import assignment
 from gpusched._values.errors import SetupError
 from gpusched._values.events import Invocation
 from gpusched._values.settings import BUDGET, Settings, parse_settings
 from gpusched._values.study_flags import STUDY_FLAGS, parse_study_flags
-from gpusched._values.text import Secrets
+from gpusched._values.text import Secrets, hide_url_passwords
 from gpusched._worker.reentry import ADVICE
 
 
@@ -32,10 +35,27 @@ class CommandSession(Session):
             self.flags["run_dir"] = self.settings.run_dir
         self.root = RunFolder(self.settings.run_dir) if self.settings.run_dir else None
         self._invocation = invocation
+        if self.root and (node := self._join(self.root)):
+            self.root, self.flags["resume"] = node, bool(node.summary().calls)
+            self.settings = dataclasses.replace(self.settings, resume=self.flags["resume"])
         if self.root and self.settings.resume and (header := self.root.summary().header):
             # An earlier resume, or `control`, may have changed the budget since it was typed.
             first = header.invocation.flags if header.invocation else {}
             self.keeps_recorded_budget = all(flags.get(name) == first.get(name) for name in BUDGET)
+
+    def seat(self) -> Seat | None:
+        """None unless the command names a study that other nodes can join."""
+        storage, name = self.study_flags.storage, self.study_flags.study_name
+        if not storage or not name or storage.startswith("sqlite"):
+            return None
+        place = hide_url_passwords(storage) if "://" in storage else os.path.realpath(storage)
+        return Seat(place, name, socket.gethostname())
+
+    def _join(self, root: RunFolder) -> RunFolder | None:
+        """This node's place in the folder, if it is one that nodes can share."""
+        seat, resume = self.seat(), self.settings.resume
+        joins = root.is_shared or root.seat() if resume else self.settings.total_trials is not None
+        return take_seat(root, seat, resume) if seat and joins else None
 
     def invocation(self) -> Invocation:
         hide, typed = Secrets(os.environ).hide, self._invocation

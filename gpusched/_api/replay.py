@@ -40,6 +40,12 @@ class ReplaySession(CommandSession):
             raise no_such_trial(number, self._run, folder)
         self._trial = self._run.trials[number]
         self._gpus: list[str] = []
+        if self._trial.node:  # it is replayed as its own node ran it
+            self._folder = folder.nodes()[self._trial.node]
+            self.root = RunFolder(root.path, self._folder.node)
+
+    def _join(self, root: RunFolder) -> None:
+        """A replay is no node."""
 
     def check_early(self) -> None:
         """Takes the device now, before the script can start CUDA."""

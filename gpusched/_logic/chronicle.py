@@ -32,6 +32,7 @@ class Span:
     end: float
     outcome: str = "RUNNING"  # or a state, or INTERRUPTED
     cause: str | None = None
+    node: str = ""
 
 
 @dataclass
@@ -67,6 +68,7 @@ class Chronicle:
                     self.metrics[name][event.number].add(event.step, value)
             case ev.AttemptStarted():
                 span = Span(event.number, event.gpus, event.slot, self.clock, self.clock)
+                span.node = event.node
                 self.spans.append(span)
                 self._open[event.number] = span
             case ev.AttemptEnded() if event.number in self._open:
@@ -78,6 +80,11 @@ class Chronicle:
                 self.user_attrs[event.number] = event.user_attrs
             case ev.GpusSampled():
                 self._sample(event)
+            case ev.RunStarted() if event.node:
+                for gpu in event.gpus:
+                    self._hold(gpu.uuid)
+            case ev.RunEnded() if event.node:
+                self._node_leaves()
             case ev.RunStarted():
                 self._restart()
             case ev.GpuAdded():
@@ -100,6 +107,13 @@ class Chronicle:
             self.restarts.append(self.clock)
         for uuid in self.run.pool:
             self._hold(uuid)
+
+    def _node_leaves(self) -> None:
+        for uuid in self._holding.keys() - self.run.pool:
+            self._holding.pop(uuid)[1] = self.clock
+        for number in self._open.keys() - self.run.active.keys():
+            span = self._open.pop(number)
+            span.end, span.outcome = self.clock, "INTERRUPTED"
 
     def _hold(self, uuid: str) -> None:
         if uuid not in self._holding:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpusched._values import events as ev
 from gpusched._values.devices import Gpu, Usage
 from gpusched._values.outcome import Cause, Outcome
@@ -14,6 +16,7 @@ UNFINISHED_CAUSES = ("interrupted", "gpu-lost")
 
 _CHANGES_OCCUPANCY = (
     ev.RunStarted,
+    ev.RunEnded,
     ev.AttemptStarted,
     ev.AttemptEnded,
     ev.GpuAdded,
@@ -47,6 +50,8 @@ class TrialSummary:
     latest_value: float | None = None
     metrics: dict[str, float] | None = None
     feasible: bool = True
+    node: str = ""  # this and the host are set only where several nodes are read as one
+    host: str = ""
 
     @property
     def finished(self) -> bool:
@@ -73,8 +78,21 @@ class CallSummary:
     busy_gpu_seconds: float = 0.0  # how much of that time they held a trial
 
 
+@dataclass(slots=True)
+class NodeSummary:
+    """One of several nodes, since it last started."""
+
+    started: ev.RunStarted
+    ended: ev.RunEnded | None = None
+    course: ev.Steered | None = None
+    waiting: dict[str, str] = field(default_factory=dict)
+    gpus: set[str] = field(default_factory=set)
+
+
 @dataclass
 class RunSummary:
+    """Several nodes appear as one call, which lasts for as long as any of them runs."""
+
     header: ev.Header | None = None
     calls: list[CallSummary] = field(default_factory=list)  # the one that ran last is last
     trials: dict[int, TrialSummary] = field(default_factory=dict)
@@ -86,20 +104,26 @@ class RunSummary:
     last_time: float = 0.0
     pool: set[str] = field(default_factory=set)  # the GPUs that may take a trial
     active: dict[int, TrialSummary] = field(default_factory=dict)  # an attempt is under way
+    nodes: dict[str, NodeSummary] = field(default_factory=dict)
+    _finish: ev.RunEnded | None = None  # a node's, since all of them last stood still
     _gpus_held: int = 0
     _gpus_busy: int = 0
 
     def apply(self, event: ev.Event) -> None:
         passed, self.last_time = event.time - self.last_time, event.time
         call = self.calls[-1] if self.calls else None
-        if call and passed > 0 and not call.ended and type(event) is not ev.RunStarted:
+        if event.node and passed < 0:  # the machines' clocks differ
+            self.last_time -= passed
+        is_restart = type(event) is ev.RunStarted and not event.node
+        if call and passed > 0 and not call.ended and not is_restart:
             call.elapsed += passed
             call.gpu_seconds += passed * self._gpus_held
             call.busy_gpu_seconds += passed * self._gpus_busy
         if type(event) is ev.Reported and (trial := self.trials.get(event.number)):
             trial.step, trial.latest_value = event.step, event.value  # most events are these
             return
-        self._apply(event)
+        if not (event.node and self._apply_to_node(event)):
+            self._apply(event)
         if isinstance(event, _CHANGES_OCCUPANCY):
             busy = {uuid for trial in self.active.values() for uuid in trial.attempts[-1].gpus}
             self._gpus_busy, self._gpus_held = len(busy), len(busy | self.pool)
@@ -133,6 +157,71 @@ class RunSummary:
             case _ if self.calls and (number := getattr(event, "number", None)) is not None:
                 self._apply_to_trial(number, event)
 
+    def _apply_to_node(self, event: ev.Event) -> bool:
+        """False if the event means the same as in a run of one node."""
+        if isinstance(event, ev.RunStarted):
+            self._node_joins(event)
+        node = self.nodes.get(event.node)
+        match event:
+            case ev.GpuAdded() if node:
+                node.gpus.add(event.gpu.uuid)
+                return False
+            case ev.RunEnded() if node:
+                self._node_leaves(node, event)
+            case ev.Steered() if node:
+                node.course = event
+            case ev.Waiting() if node:
+                node.waiting = event.reasons
+            case ev.RunStarted():
+                pass
+            case _:
+                return False
+        running = [node for node in self.nodes.values() if not node.ended]
+        self.waiting = {
+            f"{node.started.host} {what}": why
+            for node in running
+            for what, why in node.waiting.items()
+        }
+        courses = {node.course and (node.course.paused, node.course.draining) for node in running}
+        self.calls[-1].course = running[0].course if len(courses) == 1 else None
+        return True
+
+    def _node_joins(self, event: ev.RunStarted) -> None:
+        own = {gpu.uuid for gpu in event.gpus}
+        self.nodes[event.node] = NodeSummary(event, gpus=own)
+        starts = [node.started for node in self.nodes.values()]
+        together = replace(
+            event,
+            gpus=tuple({gpu.uuid: gpu for start in starts for gpu in start.gpus}.values()),
+            slots=sum(start.slots for start in starts),
+            at_once=sum(start.at_once for start in starts),
+            host=", ".join(dict.fromkeys(start.host for start in starts)),
+            limited_by=None,
+            resumed=False,
+            node="",
+        )
+        self.calls = self.calls or [CallSummary(together)]
+        self.calls[-1].started, self.calls[-1].ended = together, None
+        self.gpus.update((gpu.uuid, gpu) for gpu in event.gpus)
+        self.pool |= own
+        self.withdrawn = {uuid: why for uuid, why in self.withdrawn.items() if uuid not in own}
+
+    def _node_leaves(self, node: NodeSummary, event: ev.RunEnded) -> None:
+        node.ended = event
+        others = [other for other in self.nodes.values() if not other.ended]
+        self.pool -= node.gpus.difference(*(other.gpus for other in others))
+        self.active = {n: trial for n, trial in self.active.items() if trial.node != event.node}
+        self._finish = event if event.reason == "finished" else self._finish
+        if not others:
+            self.calls[-1].ended = self._finish or event
+            self._finish = None
+            if self.calls[-1].ended.reason == "finished" and self.has_loose_ends():
+                self.calls[-1].ended = replace(event, reason="interrupted")
+
+    def has_loose_ends(self) -> bool:
+        """Whether a trial is still open, or was cut short and has not been run again."""
+        return bool(self.calls and self.to_run_again(self.calls[-1].started.call, False))
+
     def _begin_call(self, event: ev.RunStarted) -> None:
         call = self.call_numbered(event.call) or CallSummary(event)
         call.started, call.ended = event, None
@@ -147,11 +236,21 @@ class RunSummary:
         if (trial := self.trials.get(number)) is None:
             trial = self.trials[number] = TrialSummary(number, self.calls[-1].started.call)
             self.queued.pop(number, None)
+            if node := self.nodes.get(event.node):
+                trial.call, trial.node, trial.host = (
+                    node.started.call,
+                    event.node,
+                    node.started.host,
+                )
             trial.replaces = getattr(event, "replaces", None)
             if trial.replaces is None:
                 self.calls[-1].new_trials += 1
             elif trial.replaces in self.trials:
-                self.trials[trial.replaces].replaced_by = number
+                old = self.trials[trial.replaces]
+                old.replaced_by = number
+                if event.node and not old.finished:  # its own node died, and could not say so
+                    old.state, old.cause = "FAIL", "interrupted"
+                    self.active.pop(old.number, None)
         match event:
             case ev.AttemptStarted():
                 trial.attempts.append(AttemptSummary(event.gpus, event.slot, event.time))
@@ -226,6 +325,8 @@ class RunSummary:
         ]
 
     def seeds_for(self, trial: TrialSummary) -> dict[str, int]:
+        if trial.node:
+            return self.nodes[trial.node].started.seeds
         return next(c.started.seeds for c in reversed(self.calls) if c.started.call == trial.call)
 
     def where(self, gpus: Iterable[str]) -> str:

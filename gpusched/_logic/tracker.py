@@ -38,7 +38,7 @@ class Tracker:
         run.apply(event)
         if type(event) is ev.RunStarted:
             self.stopping = False
-        elif type(event) is ev.Notice:
+        elif type(event) is ev.Notice and not event.node:
             self.stopping |= event.text.startswith(_STOP_NOTICES)
         if len(run.calls) > calls:
             self.counts = Counter()

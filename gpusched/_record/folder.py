@@ -4,37 +4,65 @@ import fcntl
 import itertools
 import os
 import re
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from gpusched._logic.summary import RunSummary, summarize
 from gpusched._record.eventlog import EventReader
+from gpusched._record.nodelogs import NodesReader
 from gpusched._values.errors import SetupError
 
 RUNS = "gpusched-runs"
+FIRST_NODE = "first"  # the name of the node whose log lies in the folder itself
 
+_NODES = "nodes"
+_SILENT_SECONDS = 30.0  # after which a node on another machine, whose lock is free, is dead
 _held_locks: set[int] = set()
+_occupied: set[Path] = set()
 
 
 def _drop_locks() -> None:
     """A forked child shares its parent's locks, and would keep a dead run looking alive."""
     while _held_locks:
         os.close(_held_locks.pop())
+    _occupied.clear()
 
 
 os.register_at_fork(after_in_child=_drop_locks)
 
 
+class Seat(msgspec.Struct, frozen=True):
+    """What a node of a shared study writes in its lock."""
+
+    storage: str  # without its password
+    study: str
+    host: str
+
+
 @dataclass(frozen=True)
 class RunFolder:
+    """Nodes share the trials' folders. Each has its own event log and lock."""
+
     path: Path
+    node: str | None = None
+
+    @property
+    def home(self) -> Path:
+        return self.path if self.node is None else self.path / _NODES / self.node
 
     @property
     def events(self) -> Path:
-        return self.path / "events.jsonl"
+        return self.home / "events.jsonl"
+
+    @property
+    def lock(self) -> Path:
+        return self.home / "lock"
 
     @property
     def journal(self) -> Path:
@@ -54,38 +82,96 @@ class RunFolder:
 
     def study(self, index: int) -> "RunFolder":
         """The folder of a script's first, second, ... study; index counts from 0."""
-        return RunFolder(self.path / f"study-{index + 1}") if index else self
+        return RunFolder(self.path / f"study-{index + 1}", self.node) if index else self
 
     def later_studies(self) -> list["RunFolder"]:
         later = map(self.study, itertools.count(1))
         return list(itertools.takewhile(lambda folder: folder.events.exists(), later))
 
+    def nodes(self) -> dict[str, "RunFolder"]:
+        """By name, each with a log of its own. A folder that one run has to itself has one."""
+        first = RunFolder(self.path)
+        found = {FIRST_NODE: first} if first.lock.exists() or first.events.exists() else {}
+        with suppress(OSError):
+            names = sorted(os.listdir(self.path / _NODES), key=lambda name: (len(name), name))
+            found |= {n: RunFolder(self.path, n) for n in names if not n.startswith(".")}
+        return found
+
+    @property
+    def is_shared(self) -> bool:
+        return os.path.isdir(self.path / _NODES)
+
+    def whole(self) -> "RunFolder":
+        """For reading: the run of all nodes."""
+        return SharedFolder(self.path) if self.is_shared else RunFolder(self.path)
+
+    def reader(self) -> EventReader | NodesReader:
+        return EventReader(self.events)
+
     def summary(self) -> RunSummary:
-        return summarize(EventReader(self.events).read()) if self.events.exists() else RunSummary()
+        return summarize(self.reader().read()) if self.events.exists() else RunSummary()
 
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Create the folder and keep other runs out. The claim ends with this process."""
+        if self.lock in _occupied:
+            yield
+            return
+        if self.node is None and self.is_shared and not _occupied:
+            raise self.in_use() if self.whole().is_live() else self.already_used()
+        if (descriptor := self._take_lock(b"")) is None:
+            raise self.in_use()
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+            yield
+        finally:
+            _held_locks.discard(descriptor)
+            os.close(descriptor)
+
+    def occupy(self, seat: Seat, only_if_new: bool = False) -> bool:
+        """As `claim`, for the rest of this process's life. False if another was first."""
+        if self._take_lock(msgspec.json.encode(seat), os.O_EXCL * only_if_new) is None:
+            return False
+        _occupied.add(self.lock)
+        return True
+
+    def _take_lock(self, content: bytes, flags: int = 0) -> int | None:
+        try:
+            self.home.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.lock, os.O_RDWR | os.O_CREAT | flags, 0o666)
         except OSError as error:
+            if isinstance(error, FileExistsError) and self.home.is_dir():
+                return None
             reason = "a file is in the way" if self.path.is_file() else error.strerror
             raise SetupError(
                 f"The run folder {self.path} cannot be written: {reason}. "
                 "Choose another with --dir (run_dir=)."
             ) from None
-        _held_locks.add(descriptor)
-        try:
-            if not _lock(descriptor, fcntl.LOCK_EX, tries=10):  # is_live holds it for a moment
-                raise SetupError(
-                    f"The run folder {self.path} is in use by a run that is still going. "
-                    "Wait for it, or choose another with --dir (run_dir=)."
-                )
-            yield
-        finally:
-            _held_locks.discard(descriptor)
+        if not _lock(descriptor, fcntl.LOCK_EX, tries=10):  # is_live holds it for a moment
             os.close(descriptor)
+            return None
+        _held_locks.add(descriptor)
+        with suppress(OSError):  # a full disk is explained when the log is opened
+            os.ftruncate(descriptor, os.write(descriptor, content))
+            if content:
+                os.fsync(descriptor)  # or other machines would not see it yet
+        return descriptor
+
+    def seat(self) -> Seat | None:
+        try:
+            return msgspec.json.decode(self.lock.read_bytes(), type=Seat)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+    def show_life(self, alive: bool = True) -> None:
+        """On some shared file systems, other machines do not see a lock. They see its time."""
+        with suppress(OSError):
+            os.utime(self.lock, None if alive else (0, 0))
+
+    def in_use(self) -> SetupError:
+        return SetupError(
+            f"The run folder {self.path} is in use by a run that is still going. "
+            "Wait for it, or choose another with --dir (run_dir=)."
+        )
 
     def already_used(self) -> SetupError:
         return SetupError(
@@ -104,10 +190,31 @@ class RunFolder:
 
     def is_live(self) -> bool:
         try:
-            with (self.path / "lock").open("rb") as file:
-                return not _lock(file.fileno(), fcntl.LOCK_SH, tries=1)
+            with self.lock.open("rb") as file:
+                if not _lock(file.fileno(), fcntl.LOCK_SH, tries=1):
+                    return True
+                is_recent = time.time() - os.fstat(file.fileno()).st_mtime < _SILENT_SECONDS
         except OSError:
             return False
+        seat = self.seat() if is_recent else None
+        return seat is not None and seat.host != socket.gethostname()
+
+
+class SharedFolder(RunFolder):
+    """Reads all of a folder's nodes as one run."""
+
+    def reader(self) -> NodesReader:
+        return NodesReader(self.nodes)
+
+    def summary(self) -> RunSummary:
+        return summarize(self.reader().read())
+
+    def is_live(self) -> bool:
+        return any(node.is_live() for node in self.nodes().values())
+
+    def later_studies(self) -> list[RunFolder]:
+        later = (self.study(index).whole() for index in itertools.count(1))
+        return list(itertools.takewhile(lambda folder: folder.nodes(), later))
 
 
 def _lock(descriptor: int, kind: int, tries: int) -> bool:
@@ -142,8 +249,11 @@ def new_folder(name: str, base: Path) -> RunFolder:
 
 def recent_folders() -> list[RunFolder]:
     """The runs below the working folder, the one last written to first."""
-    logs = sorted(Path.cwd().glob(f"{RUNS}/*/events.jsonl"), key=os.path.getmtime, reverse=True)
-    return [RunFolder(log.parent) for log in logs]
+    runs, patterns = Path.cwd() / RUNS, ["events.jsonl", _NODES, f"{_NODES}/*/events.jsonl"]
+    signs = [sign for pattern in patterns for sign in runs.glob(f"*/{pattern}")]
+    signs.sort(key=os.path.getmtime, reverse=True)
+    names = dict.fromkeys(sign.relative_to(runs).parts[0] for sign in signs)
+    return [RunFolder(runs / name).whole() for name in names]
 
 
 def find_folder(path: str | os.PathLike[str] | None) -> RunFolder:
@@ -153,7 +263,10 @@ def find_folder(path: str | os.PathLike[str] | None) -> RunFolder:
             return recent[0]
         raise SetupError(f"There is no run in {Path.cwd() / RUNS}. Name the run's folder.")
     folder = RunFolder(Path(path).expanduser().absolute())
-    if not os.path.isfile(folder.events):
+    if folder.path.parent.name == _NODES and not folder.is_shared:
+        around = RunFolder(folder.path.parent.parent, folder.path.name)
+        folder = around if around.seat() else folder
+    if not os.path.isfile(folder.events) and not folder.is_shared:
         fault = "has no events.jsonl" if os.path.exists(folder.path) else "does not exist"
         raise SetupError(f"{folder.path} is no run folder: it {fault}.")
-    return folder
+    return folder.whole()

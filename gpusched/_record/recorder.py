@@ -42,9 +42,11 @@ class Recorder:
 
     def sync(self) -> None:
         self._log.sync()
+        self.folder.show_life()
 
     def close(self) -> None:
         self._log.close()
+        self.folder.show_life(False)
 
 
 def _raise(error: OSError) -> None:

@@ -25,7 +25,7 @@ async def serve_control(scheduler: "Scheduler", services: Services) -> None:
     """Runs beside the scheduler, and is cancelled when the last trial has ended."""
     with ExitStack() as cleanup:
         try:
-            listener = _listen(services.recorder.folder.path / CONTROL_FILE, cleanup)
+            listener = _listen(services.recorder.folder.home / CONTROL_FILE, cleanup)
         except OSError as error:
             services.recorder.warn(f"This run cannot be steered: {one_line(error)}")
             return

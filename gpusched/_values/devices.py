@@ -27,10 +27,12 @@ class Gpu(Struct, frozen=True, omit_defaults=True):
     energy: int | None = None  # millijoules since the driver was loaded
     instance: int | None = None  # set for a MIG instance, whose index is its parent's
     old_name: str | None = None  # of a MIG instance: MIG-GPU-<uuid>/<gi>/<ci>
+    host: str = ""  # never stored: set where the logs of several nodes are read as one
 
     @property
     def label(self) -> str:
-        return f"GPU {self.index}" + ("" if self.instance is None else f" MIG {self.instance}")
+        part = "" if self.instance is None else f" MIG {self.instance}"
+        return f"{self.host} GPU {self.index}{part}".lstrip()
 
     @property
     def capacity(self) -> int | None:

@@ -25,6 +25,7 @@ class Invocation(Struct, frozen=True, omit_defaults=True):
 
 class _Event(Struct, tag_field="type", tag=True, omit_defaults=True, kw_only=True):
     time: float = 0.0  # seconds since the epoch, stamped by the log
+    node: str = ""  # never stored: set where the logs of several nodes are read as one
 
 
 class Header(_Event):

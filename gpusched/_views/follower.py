@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from gpusched._logic.tracker import Tracker
-from gpusched._record.eventlog import EventReader
 from gpusched._record.folder import RunFolder
 from gpusched._values.errors import one_line
 from gpusched._values.events import Event, Logged, Reported
@@ -34,7 +33,7 @@ class Follower:
         self._forgiving = forgiving  # False where there is no run to protect
         self.tracker = Tracker()
         self.views: Sequence[View] = ()
-        self._reader = EventReader(folder.events)
+        self._reader = folder.reader()
         self._faulty: list[object] = []
         for event in self._reader.read():
             self.tracker.apply(event)

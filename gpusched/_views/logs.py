@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpusched._logic.summary import RunSummary
-from gpusched._record.eventlog import EventReader
 from gpusched._record.folder import RunFolder
 from gpusched._values.errors import SetupError
 from gpusched._values.text import printable
@@ -56,7 +55,7 @@ class Tail:
 
 
 def trial_log(folder: RunFolder, number: int, follow: bool) -> Iterator[str]:
-    reader, run, output = EventReader(folder.events), RunSummary(), Tail(folder.output(number))
+    reader, run, output = folder.reader(), RunSummary(), Tail(folder.output(number))
     while True:
         live = folder.is_live()
         for event in reader.read():

@@ -9,7 +9,6 @@ from typing import Any
 
 from gpusched._logic.chronicle import Chronicle, chronicle_of
 from gpusched._logic.summary import TrialSummary
-from gpusched._record.eventlog import EventReader
 from gpusched._record.folder import RunFolder
 from gpusched._values.text import printable
 from gpusched._views.lines import job_of
@@ -72,7 +71,7 @@ def _named(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def csv_of(folder: RunFolder) -> str:
-    events = EventReader(folder.events).read()
+    events = folder.reader().read()
     columns, rows = trial_table(chronicle_of(events, live=False, with_curves=False))
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in [columns, *rows])

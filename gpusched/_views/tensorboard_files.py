@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from gpusched._logic.tracker import Tracker
-from gpusched._record.eventlog import EventReader
 from gpusched._record.folder import RunFolder
 from gpusched._values import events as ev
 from gpusched._values.errors import SetupError
@@ -131,7 +130,7 @@ def export(folder: RunFolder) -> Path:
     try:
         for stale in log_dir(folder).glob(f"trial-*/{_FILE}"):
             stale.unlink()
-        for event in EventReader(folder.events).read():
+        for event in folder.reader().read():
             tracker.apply(event)
             files.take(event, tracker)
         files.close(tracker)

@@ -14,7 +14,6 @@ import msgspec
 
 from gpusched._logic.chronicle import Chronicle, chronicle_of
 from gpusched._logic.summary import RunSummary, TrialSummary
-from gpusched._record.eventlog import EventReader
 from gpusched._record.folder import RunFolder
 from gpusched._values.errors import SetupError
 from gpusched._values.events import json_safe
@@ -34,7 +33,7 @@ def write_report(folder: RunFolder, output: str | None) -> list[str]:
     """Returns what to tell the user."""
     plotly = _plotly_script()
     live = folder.is_live()
-    chronicle = chronicle_of(EventReader(folder.events).read(), live)
+    chronicle = chronicle_of(folder.reader().read(), live)
     path = folder.path if output is None else Path(output).expanduser().absolute()
     path = path / "report.html" if path.is_dir() else path
     if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
