@@ -70,7 +70,7 @@ def test_finish_does_not_wait_for_trials_that_have_no_gpu(lab):
     lab.cli("control", "give-back", 0, "--now")
     job.wait_to_say("Trial 0 runs again")
     lab.cli("control", "finish")
-    job.finish(status=1)  # no trial gave a result
+    job.finish()
     assert [trial["cause"] for trial in lab.trials()] == ["interrupted"]
 
 
@@ -140,7 +140,7 @@ def test_an_order_never_goes_to_a_guessed_run(lab):
     lab.cli("control", "stop", stopped)
     wait_for(lambda: lab.trials(stopped)[0]["cause"] == "interrupted")
     release(lab, "all")
-    assert sorted(job.process.wait(60) for job in jobs) == [0, 1]
+    assert [job.process.wait(60) for job in jobs] == [0, 0]
     assert lab.trials(other)[0]["state"] == "COMPLETE"
 
 

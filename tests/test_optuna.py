@@ -298,7 +298,7 @@ def test_postgresql_is_used_and_a_restart_is_waited_out(lab, postgres):
 def test_trials_that_read_another_study_do_not_share_a_connection(lab, postgres):
     source = f"""
     first = optuna.create_study(storage={postgres.url!r})
-    first.tell(first.ask(), 7)
+    first.add_trial(optuna.create_trial(value=7))
 
     def objective(trial):
         meet(trial, 4)

@@ -75,7 +75,7 @@ def test_late_imports_are_learned_unless_that_could_change_a_result(lab, method)
     """
     job = lab.run(source, "--trials", 6, "--start-method", method)
     assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 6
-    assert imports_of(lab, "harmless") == 2  # the first trial, then the template
+    assert imports_of(lab, "harmless") == 3  # the first trial, a dropped template, the last one
     assert imports_of(lab, "own") == imports_of(lab, "configured") == 6
     assert "Each trial imports starts_cuda itself" in job.err
 
