@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from gpusched._logic.elastic import ElasticPlacement, Move
 from gpusched._logic.occupancy import Occupancy
 from gpusched._logic.placement import Host, Lease, Measured, Policy, Request, Room, Wait
 from gpusched._values.devices import Gpu, Usage
@@ -10,6 +11,7 @@ from gpusched._values.devices import Gpu, Usage
 class Allocator:
     def __init__(self, policy: Policy, *, use_busy: bool = False, caller: int = -1) -> None:
         self.policy = policy
+        self.elastic = policy if isinstance(policy, ElasticPlacement) else None
         self.held: dict[int, Lease] = {}
         self.gpus: dict[str, Occupancy] = {}
         self._use_busy, self._caller = use_busy, caller
@@ -22,23 +24,32 @@ class Allocator:
     def room(self, uuid: str) -> Room:
         return self.gpus[uuid].room(self._use_busy)
 
+    def rooms(self, offered: Mapping[str, str | None]) -> list[Room]:
+        """`offered` are the pool's GPUs, each with any reason from outside not to use it now."""
+        rooms = [self.room(uuid) for uuid in offered]
+        for room, reason in zip(rooms, offered.values(), strict=True):
+            room.blocked = reason or room.blocked
+        return rooms
+
     def decide(
         self, request: Request, ahead: Iterable[Request], offered: Mapping[str, str | None]
     ) -> Lease | Wait:
-        """Each request that is `ahead` keeps the GPUs it waits for; the rest are this one's.
-
-        `offered` are the pool's GPUs, each with any reason from outside not to use it now.
-        """
-        rooms = {uuid: self.room(uuid) for uuid in offered}
-        for uuid, reason in offered.items():
-            rooms[uuid].blocked = reason or rooms[uuid].blocked
-        listed, held = list(rooms.values()), self.held.values()
+        """Each request that is `ahead` keeps the GPUs it waits for; the rest are this one's."""
+        listed, held = self.rooms(offered), self.held.values()
+        rooms = dict(zip(offered, listed, strict=True))
         for older in ahead:
             if not rooms:  # CPU slots are all alike, so the oldest goes first
                 return Wait()
             for uuid in self.policy.place(older, listed, held).gpus:
                 rooms[uuid].kept = True
         return self.policy.place(request, listed, held)
+
+    def move_for(self, number: int, offered: Mapping[str, str | None]) -> Move | None:
+        """For a trial that has a checkpoint: the GPUs that it should be restarted on, if any."""
+        if self.elastic is None:
+            return None
+        self.elastic.note_save(number)
+        return self.elastic.move_for(number, self.rooms(offered))
 
     def grant(self, lease: Lease, now: float) -> None:
         self.held[lease.slot] = lease

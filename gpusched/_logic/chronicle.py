@@ -30,7 +30,7 @@ class Span:
     slot: int
     start: float
     end: float
-    outcome: str = "RUNNING"  # or a state, or INTERRUPTED
+    outcome: str = "RUNNING"  # or a state, INTERRUPTED or RESIZED
     cause: str | None = None
     node: str = ""
 
@@ -76,6 +76,8 @@ class Chronicle:
                 cut_short = cause == "interrupted" or (cause == "gpu-lost" and not event.final)
                 span.end, span.cause = self.clock, cause
                 span.outcome = "INTERRUPTED" if cut_short else event.outcome.state
+                if cause == "resized":
+                    span.outcome = "RESIZED"
             case ev.TrialFinished() if event.user_attrs:
                 self.user_attrs[event.number] = event.user_attrs
             case ev.GpusSampled():

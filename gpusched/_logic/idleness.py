@@ -26,6 +26,8 @@ class Idleness:
         utilization, packed = self._utilization.value, settings.per_gpu or settings.gpu_memory
         if utilization is None or self._looks < _FEWEST_LOOKS or packed not in (None, 1):
             return None
+        if settings.gpus_per_trial.most > 1:  # which --per-gpu auto cannot go with
+            return None
         if utilization >= _IDLE_BELOW or (self._fullness.value or 0) > 0.5:
             return None
         return (

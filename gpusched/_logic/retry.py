@@ -38,7 +38,7 @@ def next_request(number: int, past: Sequence[PastAttempt], settings: Settings) -
         if lacked_room(attempt) and free_attempts < _MOST_FREE_ATTEMPTS and not hopeless:
             request = Request(number, crowd=1) if free_attempts else _roomier(number, attempt)
             free_attempts += 1
-        elif attempt.outcome.cause != "gpu-lost":
+        elif attempt.outcome.cause not in ("gpu-lost", "resized"):
             own_failures += 1
     return request if own_failures <= settings.retries else None
 

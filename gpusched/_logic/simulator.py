@@ -2,6 +2,7 @@
 
 Its GPU is a model. A trial keeps it busy for a share of each step; when the shares of the trials
 on it add up to more than one, all slow down in proportion, and each neighbour costs a little more.
+On w GPUs a step takes beta^(w-1) / w of its time on one.
 """
 
 import random
@@ -38,6 +39,9 @@ class Job:
     starts: bool = True
     rss: int = 0
     cores: float = 1.0
+    beta: float = 1.0
+    saves_every: int = 0  # steps; it goes on from there after any restart
+    pruned_after: int | None = None  # steps
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Result:
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     attempts: dict[int, list[retry.PastAttempt]] = field(default_factory=dict)
     most_at_once: int = 0
+    reports: dict[int, list[int]] = field(default_factory=dict)
 
 
 class Simulation:
@@ -91,6 +96,7 @@ class Simulation:
         }
         self._machine, self._jobs, self._settings = machine, jobs, settings
         self._random, self._next_pid, self._next_look = random.Random(0), _FIRST_PID, 0.0
+        self._saved_steps: dict[int, int] = {}
         gpus = self._inventory()
         self.books = Allocator(policy_for(settings, gpus), use_busy=settings.use_busy_gpus)
         for gpu in gpus:
@@ -123,9 +129,14 @@ class Simulation:
             if not self._start(request.number, request, older):
                 older.append(request)
         self.waiting = older
-        while self.unstarted and self._start(self.unstarted[0][0], Request(), older):
+        while self._count_unstarted() and self._start(self.unstarted[0][0], Request(), older):
             self.unstarted.popleft()
         self.result.most_at_once = max(self.result.most_at_once, len(self.books.held))
+
+    def _count_unstarted(self) -> int:
+        if self.books.elastic:
+            self.books.elastic.to_come = len(self.unstarted)
+        return len(self.unstarted)
 
     def _start(self, number: int, request: Request, ahead: Sequence[Request]) -> bool:
         lease = self.books.decide(request, ahead, dict.fromkeys(self.running))
@@ -134,15 +145,19 @@ class Simulation:
         self.books.grant(lease, self.now)
         attempt, job = len(self.result.attempts.setdefault(number, [])), self._jobs[number]
         self._emit(ev.AttemptStarted(number, attempt, lease.slot, lease.gpus))
+        if self.books.elastic:
+            self.books.elastic.note_facts(number, [("steps", job.steps)])
         self._next_pid += 1
         running = Running(number, job, lease, self._next_pid, job.start_seconds)
-        self.running[lease.gpus[0]].append(running)
+        for uuid in lease.gpus:
+            self.running[uuid].append(running)
         return True
 
     def _end(self, running: Running, outcome: Outcome) -> None:
         number, lease = running.number, running.lease
-        self.running[lease.gpus[0]].remove(running)
-        if outcome.cause:
+        for uuid in lease.gpus:
+            self.running[uuid].remove(running)
+        if outcome.cause not in (None, "resized"):
             self._look()
         usage, past = self.books.usage_of(lease, self.now), self.result.attempts[number]
         past.append(retry.PastAttempt(lease, outcome, usage))
@@ -154,12 +169,18 @@ class Simulation:
         else:
             self.result.outcomes[number] = outcome
 
+    def _is_moved(self, number: int) -> bool:
+        move = self.books.move_for(number, dict.fromkeys(self.running))
+        if move and self.books.elastic:
+            self.books.elastic.promise(move)
+        return move is not None
+
     def _emit(self, event: ev.Event) -> None:
         event.time = self.now
         self.books.policy.observe(event)
 
     def _look(self) -> None:
-        machine, everyone = self._machine, [r for rs in self.running.values() for r in rs]
+        machine, everyone = self._machine, {r for rs in self.running.values() for r in rs}
         trees = dict.fromkeys(self.books.held, Tree(frozenset()))
         trees |= {r.lease.slot: Tree(frozenset([r.pid]), r.job.rss, r.job.cores) for r in everyone}
         free = machine.host_memory - sum(running.job.rss for running in everyone)
@@ -219,20 +240,28 @@ class Simulation:
         return ended
 
     def _take_step(self, running: Running) -> Outcome | None:
-        job = running.job
+        job, number, width = running.job, running.number, len(running.lease.gpus)
         if not job.starts:
             return failure("start-failed", "could not start")
         if running.step >= 0 and job.reports:
-            attempt = len(self.result.attempts[running.number])
-            self._emit(ev.Reported(running.number, attempt, running.step, 0.0))
-        running.step += 1
+            self.result.reports.setdefault(number, []).append(running.step)
+            self._emit(ev.Reported(number, len(self.result.attempts[number]), running.step, 0.0))
+        has_stepped = running.step >= 0
+        running.step = running.step + 1 if has_stepped else self._saved_steps.get(number, 0)
+        if running.step == job.pruned_after:
+            return Outcome("PRUNED")
+        if has_stepped and job.saves_every and running.step % job.saves_every == 0:
+            self._saved_steps[number] = running.step
+            if job.reports and self._is_moved(number):
+                return failure("resized", "resized")
         if running.step == job.steps:
             return Outcome("COMPLETE", (0.0,))
-        running.left = job.step_seconds * self._random.lognormvariate(0, self._machine.jitter)
+        seconds = job.step_seconds * job.beta ** (width - 1) / width
+        running.left = seconds * self._random.lognormvariate(0, self._machine.jitter)
         wanted = job.growth[1] if job.growth and running.step >= job.growth[0] else job.memory
         if wanted != running.memory:
-            index = self.books.gpus[running.lease.gpus[0]].gpu.index
-            if wanted - running.memory > self._free(index):
+            indices = (self.books.gpus[uuid].gpu.index for uuid in running.lease.gpus)
+            if wanted - running.memory > min(map(self._free, indices)):
                 return failure("gpu-oom", "CUDA out of memory")
             running.memory = wanted
         return None

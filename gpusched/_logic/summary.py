@@ -33,6 +33,14 @@ class AttemptSummary:
     outcome: Outcome | None = None
     usage: Usage | None = None
 
+    @property
+    def resized(self) -> bool:
+        return self.outcome is not None and self.outcome.cause == "resized"
+
+    @property
+    def seconds(self) -> float:
+        return 0.0 if self.ended is None else self.ended - self.started
+
 
 @dataclass(slots=True)
 class TrialSummary:
@@ -56,6 +64,14 @@ class TrialSummary:
     @property
     def finished(self) -> bool:
         return self.state != "RUNNING"
+
+    @property
+    def stretch(self) -> list[AttemptSummary]:
+        """Its last attempt, after those that led to it by being resized."""
+        first = len(self.attempts) - 1
+        while first > 0 and self.attempts[first - 1].resized:
+            first -= 1
+        return self.attempts[first:]
 
     @property
     def is_candidate(self) -> bool:

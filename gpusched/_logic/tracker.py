@@ -64,7 +64,7 @@ class Tracker:
             self.failures.append(trial)
         if trial.attempts and (ended := trial.attempts[-1].ended):
             self._timed += 1
-            self._seconds += ended - trial.attempts[-1].started
+            self._seconds += ended - trial.stretch[0].started
         if trial.is_candidate and trial.values:
             directions = self.run.calls[-1].started.directions
             for index, (value, records, direction) in enumerate(
@@ -102,7 +102,7 @@ class Tracker:
         if not self._timed:
             return None
         mean = self._seconds / self._timed
-        ages = [now - trial.attempts[-1].started for trial in self.run.active.values()]
+        ages = [now - trial.stretch[0].started for trial in self.run.active.values()]
         rests = [max(0.0, mean - age) for age in ages]
         work = sum(rests) + max(0, unfinished - len(rests)) * mean
         return max([work / (len(rests) or max(1, self.run.calls[-1].started.at_once)), *rests])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpusched._record.folder import RunFolder
 
-_PARTIAL = ".partial-"
+PARTIAL = ".partial-"
 
 
 def prepare(folder: RunFolder, number: int, origin: int) -> None:
@@ -23,7 +23,7 @@ def prepare(folder: RunFolder, number: int, origin: int) -> None:
 
 def drop_partial(directory: Path) -> None:
     """Remove what an attempt was writing when it ended."""
-    for partial in directory.glob(f"{_PARTIAL}*"):
+    for partial in directory.glob(f"{PARTIAL}*"):
         shutil.rmtree(partial, ignore_errors=True)
 
 
@@ -37,7 +37,7 @@ def discard(directory: Path) -> None:
 def write_atomically(directory: Path, name: str) -> Iterator[Path]:
     target = directory / name
     # The same file name in a scratch folder: Keras and NumPy go by the suffix.
-    with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=directory) as scratch:
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=directory) as scratch:
         partial = Path(scratch) / target.name
         yield partial
         if not partial.is_file():

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from contextlib import closing
+from functools import partial
 
 import anyio
 from msgspec.structs import replace
@@ -14,7 +15,9 @@ from gpusched._process.launcher import Process
 from gpusched._process.pipe import Listener
 from gpusched._record import checkpoints
 from gpusched._scheduler.conversation import Conversation
+from gpusched._scheduler.resizer import Resizer
 from gpusched._scheduler.services import Services
+from gpusched._values.context import ELASTIC
 from gpusched._values.errors import one_line
 from gpusched._values.events import AttemptStarted, ResultReceived
 from gpusched._values.messages import Ended, Launch, Result
@@ -37,10 +40,14 @@ class Attempt:
         self._halt: Halt | None = None
         self._result: Result | None = None
         self._returned = anyio.Event()
+        self._resizer: Resizer | None = None
 
     def halt(self, cause: Cause, message: str, *, at_once: bool = False) -> None:
-        """TERM, grace, KILL. The first reason given is the attempt's cause."""
-        self._halt = self._halt or Halt(cause, message, time.monotonic())
+        """TERM, grace, KILL. The first reason given, a resize apart, is the attempt's cause."""
+        if self._halt is None:
+            self._halt = Halt(cause, message, time.monotonic())
+        elif self._halt.cause == "resized":
+            self._halt = Halt(cause, message, self._halt.at)
         self._launching.cancel()
         if self._process:
             self._process.stop(0 if at_once else self._settings.grace, cause == "stalled")
@@ -66,6 +73,8 @@ class Attempt:
 
     async def _run_process(self) -> None:
         services, settings = self._services, self._settings
+        if elastic := services.pool.elastic:
+            self._resizer = Resizer(services, elastic, self.number, self._end_to_resize)
         with (
             closing(Listener()) as listener,
             services.environments.for_attempt(
@@ -73,12 +82,12 @@ class Attempt:
             ) as environment,
         ):
             order = Launch(
-                environment,
+                environment | {ELASTIC: "1"} if elastic else environment,
                 services.environments.threads * (1 if settings.ddp else len(self.lease.gpus) or 1),
                 os.fsencode(services.recorder.folder.output(self.number)),
                 settings.log_limit,
                 settings.grace,
-                settings.trial_timeout,
+                self._time_allowed(),
                 announce_output=settings.stall_timeout is not None,
             )
             with self._launching:
@@ -96,14 +105,36 @@ class Attempt:
     async def _attend(self, process: Process, listener: Listener) -> None:
         async with anyio.create_task_group() as talks:
             conversation = Conversation(
-                self._services, self.number, self.index, talks, self._take_result, self._garbled
+                self._services,
+                self.number,
+                self.index,
+                talks,
+                self._take_result,
+                self._garbled,
+                self._resizer,
             )
             async with anyio.create_task_group() as watchers:
                 watchers.start_soon(conversation.listen, listener)
                 watchers.start_soon(self._watch_silence, conversation, process)
+                if self._resizer and process.pid:
+                    terminate = partial(process.stop, self._settings.grace)
+                    watchers.start_soon(self._resizer.watch, process.pid, terminate)
                 self.ended = await process.wait(conversation.heard)
                 watchers.cancel_scope.cancel()
             conversation.finish(listener)
+
+    def _time_allowed(self) -> float | None:
+        """A resize does not set the clock back."""
+        if (limit := self._settings.trial_timeout) is None:
+            return None
+        stretch = self._services.recorder.summary.trials[self.number].stretch
+        return max(0.001, limit - sum(attempt.seconds for attempt in stretch))
+
+    def _end_to_resize(self, reason: str) -> bool:
+        if self._halt or self._result or not self._process or self._process.ended:
+            return False
+        self._halt = Halt("resized", reason, time.monotonic())
+        return True
 
     def _garbled(self, reason: str) -> None:
         self.halt("bad-value", reason)

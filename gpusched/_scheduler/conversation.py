@@ -11,11 +11,12 @@ import anyio
 from anyio.abc import TaskGroup
 
 from gpusched._process.pipe import Listener, Pipe
+from gpusched._scheduler.resizer import Resizer
 from gpusched._scheduler.services import Services
 from gpusched._scheduler.threads import Bell
 from gpusched._values.errors import one_line
 from gpusched._values.events import Logged, Reported
-from gpusched._values.messages import Call, Log, Message, PipeError, Report, Result
+from gpusched._values.messages import Call, Log, Message, Pause, PipeError, Reply, Report, Result
 
 MESSAGES_PER_SECOND = 2000
 BURST = 10_000
@@ -34,7 +35,9 @@ class Conversation:
         tasks: TaskGroup,
         on_result: Callable[[Result], None],
         on_garbage: Callable[[str], None],
+        resizer: Resizer | None,
     ) -> None:
+        self._resizer = resizer
         self._services, self._number, self._attempt = services, number, attempt
         self._tasks, self._on_result, self._on_garbage = tasks, on_result, on_garbage
         self._pipes: set[Pipe] = set()
@@ -100,7 +103,10 @@ class Conversation:
         services, who = self._services, (self._number, self._attempt)
         match message:
             case Report(step, value):
-                services.pool.emit(Reported(*who, step, value))
+                report = Reported(*who, step, value)
+                if self._resizer and not self._resizer.take_report(report):
+                    return
+                services.pool.emit(report)
                 self._unstored.append(message)
                 if not self._storing:
                     self._storing = True
@@ -108,6 +114,11 @@ class Conversation:
                 await self._until_unstored(_MOST_UNSTORED)
             case Log(step, metrics):
                 services.pool.emit(Logged(*who, step, self._within_limits(metrics)))
+            case Pause(after_report):
+                resizer = None if self._over else self._resizer
+                leaves = resizer is not None and await resizer.must_leave(after_report)
+                with suppress(OSError, anyio.ClosedResourceError):
+                    await pipe.send(Reply(not leaves, b""))
             case Result():
                 self._on_result(message)
             case Call():

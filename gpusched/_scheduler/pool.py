@@ -12,9 +12,10 @@ from gpusched._gpus.discovery import Devices, discover
 from gpusched._gpus.host import HostProbe, parent_of
 from gpusched._gpus.probe import Probe, ProbeError
 from gpusched._logic.allocator import Allocator
+from gpusched._logic.elastic import Move
 from gpusched._logic.health import Health
 from gpusched._logic.idleness import Idleness
-from gpusched._logic.placement import Host, Lease, Request, Wait
+from gpusched._logic.placement import Host, Lease, Request, Room, Wait
 from gpusched._logic.retry import PastAttempt, lacked_room
 from gpusched._logic.selection import find_gpus
 from gpusched._logic.topology import widest
@@ -47,6 +48,7 @@ class Pool:
         self._settings, self._claims = settings, devices.claims
         self._probe, self._nvml, self._recorder = probe, nvml, recorder
         self._books = Allocator(devices.policy, use_busy=settings.use_busy_gpus, caller=os.getpid())
+        self.elastic = self._books.elastic
         for gpu in (*devices.chosen, *devices.spares):
             self._books.watch(gpu)
         self._members = [gpu.uuid for gpu in devices.chosen]
@@ -84,6 +86,13 @@ class Pool:
     def started(self, lease: Lease, number: int, pid: int) -> None:
         """The attempt on this lease has its process."""
         self._keepers[lease.slot] = parent_of(pid) or pid
+
+    def move_for(self, number: int) -> Move | None:
+        """For a trial that has a checkpoint: the GPUs that it should be restarted on, if any."""
+        return self._books.move_for(number, self._offer())
+
+    def rooms(self) -> list[Room]:
+        return self._books.rooms(self._offer())
 
     def usage_of(self, lease: Lease) -> Usage:
         """Asked when the attempt on this lease has ended."""

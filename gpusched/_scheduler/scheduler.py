@@ -9,6 +9,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from gpusched._logic import retry
+from gpusched._logic.demand import trials_to_come
 from gpusched._logic.diagnosis import signal_name
 from gpusched._logic.placement import Lease, Request
 from gpusched._record.errorlog import append_error
@@ -57,6 +58,7 @@ class Scheduler:
         self._began = time.monotonic() - self._call.elapsed
         self.course = Steered(self._settings.n_trials)
         self._open_trials = 0
+        self._study_is_spent = False  # its last answer
         self._attempts: dict[int, Attempt] = {}
         self._waiting: deque[Request] = deque()  # further attempts, which go before new trials
         self.failures_in_a_row = failures_in_a_row
@@ -70,6 +72,7 @@ class Scheduler:
             background.start_soon(keep_synced, self._services)
             async with anyio.create_task_group() as trials:
                 await self._dispatch(trials)
+                self._tell_demand(spent=True)
             background.cancel_scope.cancel()
         self._pool.finish()
 
@@ -121,7 +124,7 @@ class Scheduler:
     # ---- steering ----
 
     def steer(self, course: Steered) -> None:
-        self.course = course
+        self.course, self._study_is_spent = course, False
         self._recorder.write(course)
         self._pool.changed.ring()
 
@@ -145,6 +148,7 @@ class Scheduler:
             has_work = self._services.study.may_have_work(self._budget_left())
             spent = self.course.draining or not has_work
             holding = spent or self.course.paused
+            self._tell_demand(spent)
             lease = None if holding else self._pool.take(Request(), self._waiting)
             answer = await self._ask(lease) if lease else Supply.SPENT if spent else None
             if lease and isinstance(answer, int):
@@ -158,6 +162,17 @@ class Scheduler:
                 await anyio.sleep(_ASK_AGAIN_SECONDS)
             else:
                 await changed.wait()
+
+    def _tell_demand(self, spent: bool) -> None:
+        """Trials are widened only onto GPUs that no new trial is going to need."""
+        if elastic := self._pool.elastic:
+            new = trials_to_come(self._call, self.course.n_trials)
+            if spent or self._study_is_spent:
+                elastic.to_come = 0
+            elif new is None or self.course.paused:
+                elastic.to_come = None
+            else:
+                elastic.to_come = new + self._services.study.replacements_left
 
     def _budget_left(self) -> bool:
         n_trials, timeout = self.course.n_trials, self._settings.timeout
@@ -178,6 +193,7 @@ class Scheduler:
             raise
         except BaseException as error:
             self.fail(error)
+        self._study_is_spent = answer is Supply.SPENT
         if not isinstance(answer, int):
             self._pool.give_back(lease)
         return answer
@@ -238,7 +254,7 @@ class Scheduler:
         self, attempt: Attempt, outcome: Outcome, usage: Usage | None, final: bool
     ) -> None:
         summary, number = self._recorder.summary, attempt.number
-        if outcome.cause:
+        if outcome.cause not in (None, "resized"):
             try:
                 path, tail = self._recorder.folder.error(number), attempt.ended.output_tail
                 append_error(path, summary, summary.trials[number], outcome, tail)

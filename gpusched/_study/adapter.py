@@ -108,6 +108,10 @@ class StudyAdapter:
         may_be_new = budget_left and not self._recorder.summary.calls[-1].stopped
         return not self._stopped and (may_be_new or bool(self._redo))
 
+    @property
+    def replacements_left(self) -> int:
+        return len(self._redo)
+
     def sync(self) -> None:
         """From any thread."""
         if self._mirror:

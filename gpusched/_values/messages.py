@@ -42,6 +42,12 @@ class Log(_Message):
     metrics: dict[str, float]
 
 
+class Pause(_Message):
+    """An elastic trial could stop here. Answered by a Reply, which is not ok if it must."""
+
+    after_report: bool
+
+
 class Result(_Message):
     outcome: Outcome
     at: float  # on the machine's monotonic clock
@@ -108,6 +114,7 @@ Message = (
     | Reply
     | Report
     | Log
+    | Pause
     | Result
     | Fork
     | Preload

@@ -19,6 +19,7 @@ Cause = Literal[
     "interrupted",
     "killed",
     "start-failed",
+    "resized",  # of an attempt only: its trial goes on, on other GPUs
 ]
 
 

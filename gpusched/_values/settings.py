@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     gpu_memory: int | str | None
     gpus_per_trial: int | str | tuple[int, int] | range | None
     ddp: bool
+    total_steps: int | str | None
     wait_timeout: Duration | None
     use_busy_gpus: bool
     total_trials: int | None
@@ -82,6 +83,11 @@ def _trials_per_gpu(value: object) -> int | str:
     return "auto" if str(value).strip().lower() == "auto" else parse_count(value, most=MAX_SLOTS)
 
 
+def _steps_or_name(value: object) -> int | str:
+    is_name = isinstance(value, str) and value.strip()[:1].isidentifier()
+    return str(value).strip() if is_name else parse_count(value)
+
+
 def _time_budget(value: object) -> float | None:
     return None if value == float("inf") else parse_duration(value, allow_zero=True)
 
@@ -124,6 +130,9 @@ class Settings:
         "Whole GPUs for one trial; a range lets the scheduler choose.")
     ddp: bool = _setting(
         False, _switch, "--ddp", "", "Run the objective once on each of a trial's GPUs, as ranks.")
+    total_steps: int | str | None = _setting(
+        None, _steps_or_name, "--total-steps", "N|NAME",
+        "Steps in a trial, or the parameter that holds them, for a range of --gpus-per-trial.")
     wait_timeout: float | None = _setting(
         None, parse_duration, "--wait-timeout", "TIME",
         "Stop after waiting this long for GPUs that others hold.")
@@ -207,8 +216,6 @@ def parse_settings(keywords: Mapping[str, object], flags: Mapping[str, object]) 
 def _check_width(settings: Settings) -> None:
     width = settings.gpus_per_trial
     option = f"--gpus-per-trial {width} (gpus_per_trial=)"
-    if width.elastic:
-        raise SetupError(f"{option} is a range, which this release cannot run. Give one number.")
     if width.most > 1 and settings.cpu_slots:
         raise SetupError(f"{option} needs GPUs, and --cpu-slots uses none. Give one of them.")
     if width.least > 1 and settings.per_gpu not in (None, 1):

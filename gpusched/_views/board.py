@@ -140,7 +140,7 @@ def _running(trial: TrialSummary, now: float) -> Running:
         trial.number,
         "" if trial.step is None else str(trial.step),
         "" if trial.latest_value is None else f"{trial.latest_value:.4g}",
-        _rounded(now - trial.attempts[-1].started),
+        _rounded(now - trial.stretch[0].started),
     )
 
 

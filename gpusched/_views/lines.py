@@ -54,6 +54,8 @@ def lines_for(event: ev.Event, run: RunSummary, folder: RunFolder) -> list[str]:
             return [f"{event.gpu.label} is added to the run."]
         case ev.Steered():
             return [course_line(event)]
+        case ev.AttemptEnded(final=False) if event.outcome.cause == "resized":
+            return [f"Trial {event.number} moves {event.outcome.message}"]
         case ev.AttemptEnded(final=False):
             outcome, log = event.outcome, show_path(folder.error(event.number))
             return [f"Trial {event.number} runs again [{outcome.cause}]: {outcome.message} ({log})"]
@@ -114,7 +116,10 @@ def trial_line(trial: TrialSummary, run: RunSummary, folder: RunFolder) -> str:
         message = trial.outcome.message if trial.outcome else ""
         log = show_path(folder.error(trial.number))
         return f"Trial {trial.number} {verb}{where} [{trial.cause}]: {message} ({log})"
-    took = f" in {show_duration(last.ended - last.started)}" if last and last.ended else ""
+    stretch = trial.stretch
+    took = f" in {show_duration(last.ended - stretch[0].started)}" if last and last.ended else ""
+    if len(stretch) > 1:
+        took += f", at widths {', '.join(str(len(attempt.gpus)) for attempt in stretch)}"
     if trial.state == "PRUNED":
         what = "pruned" if trial.step is None else f"pruned at step {trial.step}"
         return f"Trial {trial.number} {what}{where}{took} ({show_params(trial.params)})"

@@ -7,15 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gpusched._values.context import FOLLOWER
+from gpusched._values.context import ELASTIC, FOLLOWER
 from gpusched._values.errors import GpuschedError
-from gpusched._values.messages import Call, Log, Reply, Report, Result
+from gpusched._values.messages import Call, Log, Pause, Reply, Report, Result
 from gpusched._worker.pickling import dumps
 from gpusched._worker.wire import Wire
 
 # A connection serves one request at a time, so threads and signal handlers need no lock.
 _idle: dict[tuple[int, str], list[Wire]] = {}
 _main_pid: int | None = None
+_last_step: int | None = None
+
+
+class Resized(SystemExit):
+    """Unwinds the objective, whose trial goes on from its checkpoint on other GPUs."""
 
 
 def become_main_process() -> None:
@@ -44,8 +49,30 @@ class Client:
             return
         with self._connection() as wire:
             wire.send(message)
+        if os.environ.get(ELASTIC):
+            self._pause_after(message)
         if os.getpid() != _main_pid:
             self.call("flush")  # or the parent's next request could overtake this message
+
+    def should_prune(self) -> bool:
+        if not (verdict := bool(self.call("should_prune"))) and os.environ.get(ELASTIC):
+            self._pause(after_report=False)
+        return verdict
+
+    def _pause_after(self, message: Report | Log | Result) -> None:
+        global _last_step
+        if isinstance(message, Report):
+            _last_step = message.step
+            self._pause(after_report=True)
+        elif isinstance(message, Log) and message.step == _last_step:
+            self._pause(after_report=False)
+
+    def _pause(self, after_report: bool) -> None:
+        with self._connection() as wire:
+            wire.send(Pause(after_report))
+            reply = wire.receive()
+        if isinstance(reply, Reply) and not reply.ok:
+            raise Resized("gpusched: the trial goes on from its checkpoint, on other GPUs")
 
     @contextmanager
     def _connection(self) -> Iterator[Wire]:

@@ -4,7 +4,7 @@ import inspect
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import optuna
@@ -165,7 +165,7 @@ class Trial(optuna.Trial):
         self._cached_frozen_trial = frozen
         self._fixed_params = frozen.system_attrs.get("fixed_params", {})
         self._client = client
-        self.ask_pruner: Callable[[], bool] = partial(client.call, "should_prune")
+        self.ask_pruner: Callable[[], bool] = client.should_prune
 
     def __reduce__(self) -> Any:
         return _rejoin, (self._client.address, facts_of(self.study), self._cached_frozen_trial)

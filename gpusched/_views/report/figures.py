@@ -22,6 +22,7 @@ OUTCOMES = {
     "PRUNED": ("pruned", "#56b4e9"),
     "FAIL": ("failed", "#d55e00"),
     "INTERRUPTED": ("interrupted or moved", "#cc79a7"),
+    "RESIZED": ("went on at another width", "#0072b2"),
     "RUNNING": ("running", "#e69f00"),
 }
 _FAINT = "rgba(136,136,136,0.4)"
@@ -104,6 +105,7 @@ def _timeline(chronicle: Chronicle) -> Figure:
         height = 0.8 / (max(tracks, default=0) + 1)
         for span, track in zip(spans, tracks, strict=True):
             took = f"{show_duration(span.end - span.start)} {span.cause or ''}"
+            took += f"<br>on {len(span.gpus)} GPUs" * (len(span.gpus) > 1)
             for name, value in [
                 ("base", round(span.start / unit, 6)),
                 ("x", round((span.end - span.start) / unit, 6)),

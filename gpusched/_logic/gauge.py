@@ -1,0 +1,133 @@
+"""Measures, from reports, how fast trials go on each share and what a restart costs."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import median
+
+from gpusched._logic.shares import Part, Scaling, Share, Whole
+
+PRIOR = Scaling(alpha=1.5, beta=1.1)
+"""Until a trial has been timed on two shares."""
+
+_INTERVALS_KEPT = 32
+_TRIALS_KEPT = 32
+
+
+@dataclass
+class Course:
+    """One trial's way through its steps, over all its attempts."""
+
+    step: int | None = None  # the highest
+    share: Share = field(default_factory=lambda: Whole(1))
+    start_up: float = 0.0  # from an attempt's start to its first report, less a step
+    restart: float | None = None  # from its last report before a resize to the next, less a step
+    alpha: float | None = None
+    beta: float | None = None
+    _intervals: dict[Share, deque[tuple[int, float]]] = field(
+        default_factory=lambda: defaultdict(lambda: deque(maxlen=_INTERVALS_KEPT))
+    )
+    _reported_at: float = 0.0
+    _began: float = 0.0
+    _resized: bool = False
+    _reports: int = 0  # of this attempt
+    _gap: tuple[int, float, float] = (0, 0.0, 0.0)  # steps, seconds, seconds of this attempt
+    _steady: bool = False  # its share is as it was at the last report
+
+    def begin(self, now: float, resized: bool) -> None:
+        self._began, self._resized, self._reports, self._steady = now, resized, 0, False
+        if not resized:  # a retry may start from any step
+            self.step = None
+
+    def put_on(self, share: Share) -> None:
+        self._steady &= share == self.share
+        self.share = share
+
+    def advance(self, step: int, now: float) -> None:
+        if self.step is not None and step <= self.step:
+            return
+        steps, seconds = step - (self.step or 0), now - self._reported_at
+        if not self._reports:
+            self._gap = steps, seconds, now - self._began
+        elif self._steady and seconds > 0:
+            self._intervals[self.share].append((steps, seconds))
+            self._compare_shares()
+        if self._reports == 1:
+            self._time_start(steps, seconds)
+        self.step, self._reported_at, self._steady = step, now, True
+        self._reports += 1
+
+    @property
+    def under_way(self) -> bool:
+        """This attempt has been timed."""
+        return self._reports > 1
+
+    def step_alone(self, scaling: Scaling) -> float | None:
+        """Seconds for one step on one GPU."""
+        if not self._intervals:
+            return None
+        timed = self.share if self.share in self._intervals else next(reversed(self._intervals))
+        return self._pace(timed) / scaling.factor(timed)
+
+    def _pace(self, share: Share) -> float:
+        steps, seconds = zip(*self._intervals[share], strict=True)
+        return float(sum(seconds) / sum(steps))
+
+    def _time_start(self, steps: int, seconds: float) -> None:
+        steps_across, across, to_first_report = self._gap
+        self.start_up = max(0.0, to_first_report - seconds)
+        if self._resized:
+            self.restart = max(self.start_up, across - steps_across * seconds / steps)
+
+    def _compare_shares(self) -> None:
+        """Only within a trial: two trials differ in speed by their parameters."""
+        here = self.share
+        for there in self._intervals.keys() - {here}:
+            ratio = self._pace(here) / self._pace(there)
+            if isinstance(here, Whole) and isinstance(there, Whole):
+                self.beta = _factor(ratio * here.gpus / there.gpus, here.gpus - there.gpus)
+            elif max(here.size, there.size) <= 1:
+                self.alpha = _factor(ratio, _crowd(here) - _crowd(there))
+
+
+def _crowd(share: Share) -> int:
+    return share.trials if isinstance(share, Part) else 1
+
+
+def _factor(ratio: float, times: int) -> float:
+    """Below 1 it is noise, or a gain that would not go on."""
+    return min(max(1.0, float(ratio ** (1 / times))), 100.0)
+
+
+class Gauge:
+    """A trial's own figures where it has them, else the usual ones of this run."""
+
+    def __init__(self) -> None:
+        self._courses: dict[int, Course] = {}  # the latest that have measured something
+
+    def note(self, number: int, course: Course) -> None:
+        if course.alpha or course.beta or course.restart is not None:
+            self._courses[number] = course
+            if len(self._courses) > _TRIALS_KEPT:
+                del self._courses[next(iter(self._courses))]
+
+    @property
+    def usual(self) -> Scaling:
+        courses = self._courses.values()
+        return Scaling(
+            _typical((course.alpha for course in courses), PRIOR.alpha),
+            _typical((course.beta for course in courses), PRIOR.beta),
+        )
+
+    def scaling_of(self, course: Course) -> Scaling:
+        usual = self.usual
+        return Scaling(course.alpha or usual.alpha, course.beta or usual.beta)
+
+    def restart_of(self, course: Course) -> float:
+        if course.restart is not None:
+            return course.restart
+        return max(course.start_up, _typical((c.restart for c in self._courses.values()), 0.0))
+
+
+def _typical(values: Iterable[float | None], default: float) -> float:
+    return median([value for value in values if value is not None] or [default])

@@ -1,0 +1,138 @@
+"""Ends an elastic attempt just after it has saved, when its trial is due on other GPUs."""
+
+import time
+from collections.abc import Callable
+
+import anyio
+
+from gpusched._logic.elastic import ElasticPlacement, Move
+from gpusched._logic.saves import Files, SavePoints
+from gpusched._record.saved_files import being_written, saved_files
+from gpusched._scheduler.services import Services
+from gpusched._scheduler.threads import Bell
+from gpusched._values.events import Notice, Reported
+from gpusched._values.units import counted, show_duration
+
+_LOOK_EVERY = 0.03
+_QUIET_SECONDS = 0.06  # other ranks, or a thread, may be saving their part
+_SETTLE_LIMIT = 10.0
+_MOST_UNSETTLED = 3
+_UNWIND_SECONDS = 2.0
+
+
+class Resizer:
+    def __init__(
+        self,
+        services: Services,
+        elastic: ElasticPlacement,
+        number: int,
+        on_resize: Callable[[str], bool],
+    ) -> None:
+        """`on_resize` gets the reason, and answers whether the attempt was still running."""
+        self._services, self._elastic, self._number = services, elastic, number
+        self._on_resize = on_resize
+        self._folder = services.recorder.folder.checkpoint(number)
+        self._points = SavePoints(saved_files(self._folder))
+        self._turn, self._called = anyio.Lock(fast_acquire=True), Bell()
+        self._pid = self._unsettled = 0
+        self._leaving = False
+
+    def take_report(self, report: Reported) -> bool:
+        """False for a step that an earlier attempt has reported."""
+        recorder, elastic = self._services.recorder, self._elastic
+        elastic.note_facts(self._number, recorder.summary.trials[self._number].params.items())
+        if not elastic.is_repeat(self._number, report.step):
+            return True
+        report.time = time.time()
+        elastic.observe(report)
+        if elastic.starts_over is not None:
+            recorder.warn(
+                f"Trial {elastic.starts_over} started over when it was resized, so no further "
+                "trial is resized. Load the checkpoint in checkpoint_dir, and go on from its step."
+            )
+        return False
+
+    async def must_leave(self, after_report: bool) -> bool:
+        """The trial waits for the answer, in one of its calls."""
+        async with self._turn:
+            if not self._leaving:
+                points, now, files = self._points, time.time(), await self._look()
+                if points.at_report(files, now) if after_report else points.at_further_call(files):
+                    await self._consider()
+                if after_report:
+                    self._explain_idle_gpus()
+        self._called.ring()
+        return self._leaving
+
+    async def watch(self, pid: int, terminate: Callable[[], None]) -> None:
+        """For the saves that no call follows, and for a trial that does not leave when told."""
+        self._pid = pid
+        while not self._leaving:
+            called = self._called.next_ring()
+            while self._points.expects_save and not called.is_set() and self._move():
+                await anyio.sleep(_LOOK_EVERY)
+                async with self._turn:
+                    if self._points.between_calls(await self._look()):
+                        await self._consider()
+                        if self._leaving:
+                            terminate()
+                            return
+                        break
+            await called.wait()
+        await anyio.sleep(_UNWIND_SECONDS)
+        terminate()
+
+    def _move(self) -> Move | None:
+        if self._leaving or self._unsettled >= _MOST_UNSETTLED:
+            return None
+        return self._services.pool.move_for(self._number)
+
+    async def _consider(self) -> None:
+        if not (self._move() and await self._settle()):
+            return
+        if (move := self._move()) and self._on_resize(self._reason(move)):
+            self._elastic.promise(move)
+            self._leaving = True
+
+    async def _look(self) -> Files:
+        return await self._services.disk_thread.call(saved_files, self._folder)
+
+    async def _settle(self) -> bool:
+        """Whether the checkpoint is whole: nothing in it changes, and nobody has it open."""
+        files, name = await self._look(), None
+        with anyio.move_on_after(_SETTLE_LIMIT):
+            while True:
+                await anyio.sleep(_QUIET_SECONDS)
+                name = await self._services.disk_thread.call(being_written, self._folder, self._pid)
+                before, files = files, await self._look()
+                if name is None and files == before:
+                    return True
+        self._unsettled += 1
+        if self._unsettled == _MOST_UNSETTLED:
+            self._services.recorder.warn(
+                f"Trial {self._number} is not resized: it keeps writing to "
+                f"{name or 'its checkpoint'} after it has reported."
+            )
+        return False
+
+    def _reason(self, move: Move) -> str:
+        trial = self._services.recorder.summary.trials[self._number]
+        had, gets = len(trial.attempts[-1].gpus), len(move.gpus)
+        faster = move.left_after < move.left
+        change = f"from {had} to {counted(gets, 'GPU')}"
+        if had == gets:
+            change = "to a GPU of its own" if faster else "to a shared GPU"
+        times = [show_duration(max(1, round(left))) for left in (move.left_after, move.left)]
+        why = "to end in about {} instead of {}".format(*times) if faster else "to make room"
+        return f"{change} after step {trial.step}, {why}"
+
+    def _explain_idle_gpus(self) -> None:
+        if not self._elastic.has_idle_gpu(self._services.pool.rooms()):
+            return
+        if self._points.has_saved and self._elastic.lacks_total(self._number):
+            text = "no finished trial shows how many steps it has left. --total-steps states it."
+        elif self._points.saves_nothing:
+            text = "it has saved nothing in gpusched.current().checkpoint_dir."
+        else:
+            return
+        self._services.recorder.write(Notice(f"A GPU is idle, and a trial is not widened: {text}"))

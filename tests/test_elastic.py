@@ -1,0 +1,157 @@
+"""Trials that are resized, with real processes."""
+
+import json
+import signal
+import sys
+
+import pytest
+from lab import ROOT
+from test_wide import GLOO, needs
+
+# Trial 0 is long, and the others leave their GPUs to it once it has taken three steps.
+STEPS = """
+    def objective(trial):
+        here = gpusched.current()
+        if trial.number:
+            until("did-2")
+            return 0
+        saved = here.checkpoint_dir / "step"
+        first = int(saved.read_text()) if saved.exists() and "FORGETS" not in os.environ else 0
+        with open("journal", "a") as journal:
+            for step in range(first, trial.suggest_int("steps", 1000, 1000)):
+                time.sleep(0.3 / len(here.gpus))
+                for action in os.environ["ORDER"]:
+                    if action == "S":
+                        with saved.open("w") as file:
+                            time.sleep(0.02)
+                            file.write(str(step + 1))
+                    elif action == "R":
+                        print(step, file=journal, flush=os.environ["ORDER"].endswith("S"))
+                        trial.report(step, step)
+                    elif action == "P":
+                        trial.should_prune()
+                Path(f"did-{step}").touch()
+                if step >= first + 3 and (here.attempt or Path("enough").exists()):
+                    return len(here.gpus)
+"""
+ELASTIC = ("--gpus-per-trial", "1-2", "--trials", "2", "--total-steps", "steps")
+
+
+def attempts_of(trial):
+    return [(len(attempt["gpus"]), attempt["cause"]) for attempt in trial["attempts"]]
+
+
+def reported_steps(lab, number):
+    events = map(json.loads, (lab.folder / "events.jsonl").read_text().splitlines())
+    return [e["step"] for e in events if e["type"] == "Reported" and e["number"] == number]
+
+
+def test_a_trial_is_widened_between_two_steps_in_whatever_order_it_saves_and_reports(lab):
+    lab.machine(2)
+    for order in ("SRP", "RPS"):
+        said = lab.run(STEPS, *ELASTIC, env={"ORDER": order}).err
+        trial, steps = lab.trials()[0], reported_steps(lab, 0)
+        assert attempts_of(trial) == [(1, "resized"), (2, None)] and trial["values"] == [2]
+        assert steps == list(range(len(steps)))
+        assert (lab.path / "journal").read_text().split() == list(map(str, steps))
+        assert "Trial 0 moves from 1 to 2 GPUs after step" in said and "at widths 1, 2" in said
+        assert "2 complete." in said and not list(lab.folder.glob("trials/*/error.log"))
+        for path in (lab.path / "journal", *lab.path.glob("did-*")):
+            path.unlink()
+    lab.cli("report")
+    assert "went on at another width" in (lab.folder / "report.html").read_text()
+
+
+def test_a_trial_that_saves_nothing_is_left_and_one_that_loads_nothing_is_named(lab):
+    lab.machine(2)
+    lab.write(STEPS.replace("0.3 /", "0.05 /"))
+    job = lab.start("run", "study.py", *ELASTIC, env={"ORDER": "R"})
+    job.wait_to_say("a trial is not widened: it has saved nothing")
+    (lab.path / "enough").touch()
+    job.finish()
+    assert attempts_of(lab.trials()[0]) == [(1, None)]
+
+    (lab.path / "enough").unlink()
+    said = lab.cli("run", "study.py", *ELASTIC, env={"ORDER": "SR", "FORGETS": "1"}).err
+    steps = reported_steps(lab, 0)
+    assert "Trial 0 started over when it was resized" in said and steps == list(range(len(steps)))
+
+
+def test_a_run_that_is_stopped_during_a_resize_resumes(lab):
+    lab.machine(2)
+    script = """
+        def objective(trial):
+            here = gpusched.current()
+            if trial.number == 1:
+                return 0
+            saved = here.checkpoint_dir / "step"
+            if saved.exists():
+                return len(here.gpus)
+            try:
+                for step in range(1000):
+                    time.sleep(0.05)
+                    saved.write_text(str(step))
+                    trial.report(0, step)
+            finally:
+                Path("unwinding").touch()
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                until("stopping")
+    """
+    lab.write(script)
+    job = lab.start("run", "study.py", *ELASTIC[:4], "--total-steps", "1000")
+    lab.wait_for_file("unwinding")
+    job.process.send_signal(signal.SIGTERM)
+    job.wait_to_say("Stopping")
+    (lab.path / "stopping").touch()
+    job.finish(128 + signal.SIGTERM)
+    lab.cli("resume")
+    stopped, _, replacement = lab.trials()
+    assert (stopped["cause"], replacement["replaces"], replacement["values"]) == (
+        "interrupted",
+        0,
+        [2],
+    )
+
+
+@needs("torch")
+def test_the_example_is_widened_from_1_to_2_ranks_and_ends_as_it_does_on_1(lab):
+    lab.machine(2)
+    script = f"""
+        import runpy
+        example = runpy.run_path({str(ROOT / "examples/elastic.py")!r})
+        example["GRID"].update(epochs=[12], lr=[0.03])
+
+        def objective(trial):
+            if trial.number == 0 and gpusched.current().attempt == 0:
+                def report(value, step, plain=trial.report):
+                    time.sleep(2 if step else 0)  # slow enough to be worth a restart
+                    plain(value, step)
+                trial.report = report
+            return example["objective"](trial)
+
+        optuna.create_study().optimize(objective, 2)
+    """
+    lab.run(script, "--gpus-per-trial", "1-2", "--ddp", env=GLOO)
+    assert list(map(attempts_of, lab.trials())) == [[(1, "resized"), (2, None)], [(1, None)]]
+    assert reported_steps(lab, 0) == list(range(12))
+    widened, narrow = lab.study().trials
+    assert widened.intermediate_values == pytest.approx(narrow.intermediate_values, rel=1e-3)
+
+
+def test_a_swept_command_is_widened_too(lab):
+    lab.machine(2)
+    lab.write("""
+        number, saved = int(sys.argv[1]), Path(sys.argv[2], "step")
+        first = int(saved.read_text()) if saved.exists() else 0
+        for step in range(first, 1 if number else first + 2 if first else 1000):
+            time.sleep(0.3)
+            with gpusched.atomic_checkpoint("step") as path:
+                path.write_text(str(step + 1))
+            print(f"width={os.environ['PET_NPROC_PER_NODE']} step={step}")
+    """)
+    command = sys.executable, "study.py", "{trial_number}", "{checkpoint_dir}", "{steps}"
+    search = "-p", "steps=choice(1000)", "--metric", "width", "--direction", "maximize"
+    lab.cli("sweep", *ELASTIC, *search, "--", *command)
+    trial, steps = lab.trials()[0], reported_steps(lab, 0)
+    assert attempts_of(trial) == [(1, "resized"), (2, None)] and trial["values"] == [2]
+    assert steps == list(range(len(steps)))
