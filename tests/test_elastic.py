@@ -147,11 +147,11 @@ def test_a_swept_command_is_widened_too(lab):
             time.sleep(0.3)
             with gpusched.atomic_checkpoint("step") as path:
                 path.write_text(str(step + 1))
-            print(f"width={os.environ['PET_NPROC_PER_NODE']} step={step}")
+            print(f"width={os.environ['PET_NPROC_PER_NODE']}")
     """)
     command = sys.executable, "study.py", "{trial_number}", "{checkpoint_dir}", "{steps}"
     search = "-p", "steps=choice(1000)", "--metric", "width", "--direction", "maximize"
-    lab.cli("sweep", *ELASTIC, *search, "--", *command)
+    assert "started over" not in lab.cli("sweep", *ELASTIC, *search, "--", *command).err
     trial, steps = lab.trials()[0], reported_steps(lab, 0)
     assert attempts_of(trial) == [(1, "resized"), (2, None)] and trial["values"] == [2]
-    assert steps == list(range(len(steps)))
+    assert steps == list(range(int((lab.folder / "trials/0/checkpoint/step").read_text())))

@@ -4,6 +4,7 @@ import signal
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 
 import fake_gpu
 import pytest
@@ -223,7 +224,8 @@ def test_mirrored_strategy_spreads_over_a_trials_devices(lab):
 
 @needs("torch")
 def test_a_swept_command_gets_its_ranks_from_torchrun(lab):
-    lab.machine(2)
+    """Two at once, which torchrun's default port would not allow."""
+    lab.machine(4)
     lab.write("""
         import torch, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -232,16 +234,8 @@ def test_a_swept_command_gets_its_ranks_from_torchrun(lab):
         gpusched.report(total.item() + 100 * dist.get_rank(), 0)
         dist.destroy_process_group()
     """)
-    command = (
-        "-p",
-        "x=uniform(0,1)",
-        "--",
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "study.py",
-        "{x}",
-    )
-    lab.cli("sweep", "--gpus-per-trial", "2", "--trials", "1", *command, env=GLOO)
-    assert lab.trials()[0]["values"] == [2]
+    torchrun = Path(sys.executable).with_name("torchrun")
+    command = "--direction", "minimize", "-p", "x=uniform(0,1)", "--", torchrun, "study.py", "{x}"
+    lab.cli("sweep", "--gpus-per-trial", "2", "--trials", "2", *command, env=GLOO)
+    assert [trial["values"] for trial in lab.trials()] == [[2], [2]]
     assert "torchrun" in lab.cli("sweep", *TWO_RANKS, "--trials", "1", *command, status=2).err

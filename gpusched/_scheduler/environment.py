@@ -55,7 +55,7 @@ class Environments:
     ) -> Iterator[dict[str, str]]:
         """Its rendezvous port is no other attempt's while the block lasts."""
         folder, summary = self._recorder.folder, self._recorder.summary
-        origin = summary.trials[summary.origin_of(number)]
+        trial, origin = summary.trials[number], summary.trials[summary.origin_of(number)]
         assignment = context.Assignment(
             number,
             attempt,
@@ -66,6 +66,7 @@ class Environments:
             trial_seeds(summary.seeds_for(origin), origin.number),
             self._entry_script,
             settings.ddp,
+            trial.step if len(trial.stretch) > 1 else None,
         )
         port = self._free_port()
         self._ports.add(port)

@@ -16,7 +16,7 @@ from gpusched._logic.scanning import Metric
 from gpusched._logic.template import JSON_FILE, TRIAL_FACTS, Template
 from gpusched._tasks.child import REPORT_DESCRIPTOR, CannotStart, Child
 from gpusched._tasks.progress import Progress
-from gpusched._values.context import Assignment, assignment
+from gpusched._values.context import ELASTIC, Assignment, assignment
 from gpusched._values.outcome import Cause, TrialFailure
 from gpusched._values.space import Choice, Distribution, Range, Rounded, Value
 from gpusched._values.text import Secrets, shorten
@@ -41,8 +41,9 @@ class SweptCommand:
             path.write_text(self.template.as_json(values))
             facts[JSON_FILE] = str(path)
         arguments = self.template.fill(values, facts)
-        progress = Progress(trial, self.metrics)
+        progress = Progress(trial, self.metrics, given.resized_after)
         _run(arguments, progress, self.grace, "the command")
+        os.environ.pop(ELASTIC, None)  # it has ended, and its last line may be yet to report
         results = []
         for index, result in enumerate(progress.finish()):
             metric = self.metrics[index] if self.metrics else None

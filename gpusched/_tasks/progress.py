@@ -22,9 +22,9 @@ _LARGEST_STEP = 2**31 - 1  # a database's integer
 class _Series:
     """The values from one source."""
 
-    def __init__(self) -> None:
+    def __init__(self, step: int) -> None:
         self.value: float | None = None
-        self.step = -1
+        self.step = step
 
     def add(self, reading: Reading) -> None:
         is_given = reading.step is not None and 0 <= reading.step <= _LARGEST_STEP
@@ -33,9 +33,12 @@ class _Series:
 
 
 class Progress:
-    def __init__(self, trial: Any, metrics: Sequence[Metric]) -> None:
-        self._trial = trial
-        self._printed = [(Scanner(metric), _Series()) for metric in metrics]
+    def __init__(
+        self, trial: Any, metrics: Sequence[Metric], after_step: int | None = None
+    ) -> None:
+        """Values without a step of their own are counted on from `after_step`."""
+        self._trial, self._after_step = trial, -1 if after_step is None else after_step
+        self._printed = [(Scanner(metric), _Series(self._after_step)) for metric in metrics]
         self._reported: dict[int, _Series] = {}  # by rank
         self._output, self._reports = Lines(), Lines()
         self._tail = b""
@@ -65,7 +68,7 @@ class Progress:
                 self._complain(line)
                 continue
             if rank in self._reported or len(self._reported) < EVERY_VALUE_UP_TO:
-                self._reported.setdefault(rank, _Series()).add(reading)
+                self._reported.setdefault(rank, _Series(self._after_step)).add(reading)
                 if rank == 0:
                     self._store(self._reported[0])
 

@@ -20,6 +20,7 @@ class Assignment:
     seeds: dict[str, int] = field(default_factory=dict)
     entry_script: str | None = None
     ddp: bool = False
+    resized_after: int | None = None  # the last step reported before a resize
 
     def to_text(self) -> str:
         return json.dumps(vars(self))
