@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpusched._record.folder import RunFolder
+from gpusched._record.jobfiles import read_plan
 from gpusched._values.errors import SetupError
 from gpusched._values.events import Invocation
 from gpusched._values.settings import RIVALS
@@ -26,6 +27,21 @@ def root_of(folder: RunFolder) -> RunFolder:
     )
 
 
+def to_resume(root: RunFolder, new_flags: dict[str, Any]) -> Invocation:
+    """A run that was submitted to Slurm is submitted again."""
+    if plan := read_plan(root):
+        flags = plan.invocation.flags | plan.slurm_flags
+        for name in new_flags.keys() & {"sbatch"}:  # where two disagree, sbatch takes the later
+            new_flags = new_flags | {name: [*flags.get(name, ()), *new_flags[name]]}
+        return with_secrets(replace(plan.invocation, flags=flags), new_flags)
+    if "slurm_nodes" in new_flags and not (root.is_shared or root.seat()):
+        raise SetupError(
+            f"{root.path} holds a run of one machine, which cannot be resumed with --slurm-nodes. "
+            "If its study has a --storage, submit a new run with that and its --study-name."
+        )
+    return recorded_invocation(root, new_flags)
+
+
 def recorded_invocation(root: RunFolder, new_flags: dict[str, Any]) -> Invocation:
     """With new flags laid over the recorded ones. Changes to the program's working folder."""
     header = root.summary().header
@@ -36,6 +52,11 @@ def recorded_invocation(root: RunFolder, new_flags: dict[str, Any]) -> Invocatio
             f"{root.path} was started from a notebook or a prompt, so there is no script to run. "
             f"There, call gpusched.optimize(..., resume=True, run_dir={str(root.path)!r})."
         )
+    return with_secrets(typed, new_flags)
+
+
+def with_secrets(typed: Invocation, new_flags: dict[str, Any]) -> Invocation:
+    """As `recorded_invocation`, for one that has been read already."""
     displaced = {*new_flags, *map(RIVALS.get, new_flags)}
     kept = {name: value for name, value in typed.flags.items() if name not in displaced}
     if "storage" in kept and os.environ.get(STORAGE_VARIABLE):

@@ -104,7 +104,9 @@ class Execution:
         self.mailbox.post(lambda: self._interrupt(number))
 
     def _on_signal(self, number: int) -> None:
-        if number in STOP_SIGNALS:
+        # Slurm sends TERM more than once, and means no hurry by it.
+        is_echo = number == self.ending.signal == signal.SIGTERM and "SLURM_JOB_ID" in os.environ
+        if number in STOP_SIGNALS and not is_echo:
             self._interrupt(number)
 
     def _interrupt(self, number: int | None) -> None:

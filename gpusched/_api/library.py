@@ -104,6 +104,7 @@ def _prepare(search: Search) -> Execution | None:
     """None if there is nothing to run."""
     session = current_session()
     session.calls += 1
+    session.adjust(search)
     if session.takes_over(search):
         return None
     check_views(search.settings)

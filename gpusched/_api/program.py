@@ -32,19 +32,30 @@ def load_program(typed: Invocation) -> tuple[ModuleType, Callable[[], CodeType]]
         return main, module_code
     script = os.path.expanduser(str(typed.script))
     path = os.path.abspath(script)
+    source = _read_script(script)
+    sys.path[0] = os.path.dirname(os.path.realpath(path))
+    sys.argv[:] = [script, *typed.args]
+    vars(main).update(__file__=path, __loader__=SourceFileLoader("__main__", path))
+    return main, lambda: compile(source, path, "exec", dont_inherit=True)
+
+
+def check_program(typed: Invocation) -> None:
+    """Refuses a file that cannot be run, without running any of it."""
+    if typed.script:
+        _read_script(os.path.expanduser(typed.script))
+
+
+def _read_script(script: str) -> bytes:
     try:
-        source = Path(path).read_bytes()
+        source = Path(script).read_bytes()
     except OSError as error:
-        reason = "there is no such file" if not os.path.exists(path) else error.strerror
+        reason = "there is no such file" if not os.path.exists(script) else error.strerror
         raise SetupError(f"Cannot run {script}: {reason}.") from None
     if script.endswith(".ipynb"):
         raise SetupError(f"{script} is a notebook. Call gpusched.optimize in one of its cells.")
     if source.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise SetupError(f"{script} is saved as UTF-16, which Python cannot run. Save it as UTF-8.")
-    sys.path[0] = os.path.dirname(os.path.realpath(path))
-    sys.argv[:] = [script, *typed.args]
-    vars(main).update(__file__=path, __loader__=SourceFileLoader("__main__", path))
-    return main, lambda: compile(source, path, "exec", dont_inherit=True)
+    return source
 
 
 def _find_module(name: str) -> Any:

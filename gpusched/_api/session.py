@@ -103,6 +103,9 @@ class Session:
     def is_serving(self) -> bool:
         return threading.get_ident() in self.serving
 
+    def adjust(self, search: Any) -> None:
+        """The last word on a call's settings."""
+
     def takes_over(self, search: Any) -> bool:
         """Whether the session has dealt with this call by itself, as a replay does."""
         return False

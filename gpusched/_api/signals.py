@@ -1,5 +1,6 @@
 """Turns Ctrl-C, TERM and HUP into an orderly stop, for as long as a run lasts."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ def stopping_on_signals(execution: Execution, own_loop: bool) -> Iterator[None]:
 
     def handle(number: int, frame: FrameType | None) -> None:
         nonlocal received
-        received += 1
+        received += not (received and number == signal.SIGTERM and "SLURM_JOB_ID" in os.environ)
         if not own_loop:
             execution.interrupt(number)
         elif received > 1 and execution.adapter and execution.adapter.in_users_code:

@@ -44,9 +44,11 @@ def live_folder(path: str | None) -> RunFolder:
     if len(live) > 1:
         names = "".join(f"\n  {folder.path}" for folder in live)
         raise SetupError(f"Several runs are live here. Name one of these folders:{names}")
-    if not live:
-        raise _not_running(find_folder(path))
-    return live[0]
+    if live:
+        return live[0]
+    if (latest := find_folder(path)).is_shared:  # its jobs may be queued
+        return latest
+    raise _not_running(latest)
 
 
 def _live_study(root: RunFolder) -> RunFolder | None:
@@ -100,7 +102,7 @@ def _connect(folder: RunFolder) -> socket.socket:
 
 def _address(folder: RunFolder) -> orders.Address:
     try:
-        written = (folder.path / orders.CONTROL_FILE).read_bytes()
+        written = (folder.home / orders.CONTROL_FILE).read_bytes()
     except PermissionError:
         raise SetupError(_NOT_THE_OWNER) from None
     address = msgspec.json.decode(written, type=orders.Address)

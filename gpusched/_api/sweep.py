@@ -56,10 +56,14 @@ class SweepRequest:
         return cls(parameters, metrics, spaces[0] if spaces else None, args[end + 1 :])
 
 
-def run_sweep(typed: Invocation, session: CommandSession) -> None:
+def check_sweep(typed: Invocation, session: CommandSession) -> "_Sweep":
     request = SweepRequest.from_args(typed.args)
     space = None if request.space is None else parse_space_file(request.space, str(typed.script))
-    sweep = _Sweep(request, space, session)
+    return _Sweep(request, space, session)
+
+
+def run_sweep(typed: Invocation, session: CommandSession) -> None:
+    sweep = check_sweep(typed, session)
     session.check_early()
     use_session(session)
     sweep.run()

@@ -8,6 +8,7 @@ import typer
 
 from gpusched._cli.options import with_run_options
 from gpusched._cli.programs import start_program
+from gpusched._cli.slurm import start_or_submit
 from gpusched._values.errors import SetupError
 from gpusched._values.study_flags import STUDY_FLAGS
 
@@ -22,7 +23,7 @@ _METRIC_HELP = (
 _SPACE_HELP = "A Weights & Biases sweep configuration, as YAML or JSON."
 
 
-@with_run_options()
+@with_run_options(slurm=True)
 def sweep(
     words: Annotated[
         list[str] | None,
@@ -56,7 +57,7 @@ def sweep(
     text = None if space is None else read_text(space, LARGEST_SPACE_FILE)
     args = SweepRequest(parameters or (), metrics or (), text, words).to_args()
     name = "sweep" if space in (None, "-") else space
-    start_program(Invocation("sweep", os.getcwd(), name, None, args, flags), {})
+    start_or_submit(Invocation("sweep", os.getcwd(), name, None, args, flags), {})
 
 
 @with_run_options(without={"n_trials", "total_trials", "prune_on", "seed", *STUDY_FLAGS})

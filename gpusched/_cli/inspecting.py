@@ -24,30 +24,34 @@ def status(
     ] = False,
 ) -> None:
     """Show a run's trials, its best result and its failures."""
+    from gpusched._cluster.commands import jobs_of
     from gpusched._record.folder import find_folder
     from gpusched._views.console import say
+    from gpusched._views.nodes import node_states
     from gpusched._views.status import status_json, status_lines
 
     if as_json + as_csv + watch + tensorboard > 1:
         raise SetupError("Give only one of --json, --csv, --watch and --tensorboard.")
     found = find_folder(folder)
-    live = found.is_live()
-    if as_json:
-        print(json.dumps(status_json(found.summary(), found, live)))
-    elif as_csv:
+    if as_csv:
         from gpusched._views.spreadsheet import csv_of
 
         sys.stdout.buffer.write(csv_of(found).encode())
     elif watch:
         from gpusched._views.watch import watch_run
 
-        watch_run(found)
+        watch_run(found, jobs_of)
     elif tensorboard:
         from gpusched._views.tensorboard_files import export
 
         say([f"tensorboard --logdir {shlex.quote(str(export(found)))}"], sys.stdout)
     else:
-        say(status_lines(found.summary(), found, live), sys.stdout)
+        jobs, live, run = jobs_of(found), found.is_live(), found.summary()
+        nodes = node_states(run, found, jobs)
+        if as_json:
+            print(json.dumps(status_json(run, found, live, nodes)))
+        else:
+            say(status_lines(run, found, live, nodes), sys.stdout)
 
 
 def report(

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gpusched._cli import doctor, inspecting, running
+from gpusched._cli import doctor, inspecting, running, slurm
 from gpusched._values.errors import GpuschedError, SetupError, require_linux
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (running, inspecting, doctor):
+for commands in (running, inspecting, doctor, slurm):
     commands.register(app)
 
 

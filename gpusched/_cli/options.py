@@ -8,7 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from gpusched._cli.slurm import take_password_off_command_line
 from gpusched._values.settings import FLAGS, Flag
+from gpusched._values.slurm_flags import REPEATABLE, SLURM_FLAGS
 from gpusched._values.study_flags import STORAGE_VARIABLE, STUDY_FLAGS
 
 Command = Callable[..., None]
@@ -21,23 +23,31 @@ TrialArgument = Annotated[int, typer.Argument(metavar="TRIAL", help="The trial's
 
 def _parameter(name: str, flag: Flag) -> inspect.Parameter:
     option = typer.Option(flag.name, metavar=flag.metavar or None, help=flag.help)
-    kind, default = (str | None, None) if flag.metavar else (bool, False)
+    text = list[str] | None if name in REPEATABLE else str | None
+    kind, default = (text, None) if flag.metavar else (bool, False)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
     )
 
 
-def with_run_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
+def with_run_options(
+    without: Collection[str] = (), slurm: bool = False
+) -> Callable[[Command], Command]:
     """The command gets `flags`: the options that were given, as typed."""
     table = {name: flag for name, flag in (FLAGS | STUDY_FLAGS).items() if name not in without}
+    table |= SLURM_FLAGS if slurm else {}
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def with_flags(**arguments: Any) -> None:
             given = {name: arguments.pop(name) for name in table}
+            if given.get("slurm_nodes") and given.get("storage"):
+                take_password_off_command_line(given["storage"])
             if "storage" in table and given["storage"] is None:
                 given["storage"] = os.environ.get(STORAGE_VARIABLE) or None
-            command(flags={k: v for k, v in given.items() if v not in (None, False)}, **arguments)
+            command(
+                flags={k: v for k, v in given.items() if v not in (None, False, [])}, **arguments
+            )
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
         parameters = [*own, *(_parameter(name, flag) for name, flag in table.items())]

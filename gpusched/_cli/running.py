@@ -8,13 +8,14 @@ import typer
 
 from gpusched._cli.commands import queue, sweep
 from gpusched._cli.options import FolderArgument, TrialArgument, with_run_options
-from gpusched._cli.programs import run_program, start_program
+from gpusched._cli.programs import run_program
+from gpusched._cli.slurm import start_or_submit
 from gpusched._values.errors import SetupError
 from gpusched._values.settings import FLAGS
 from gpusched._values.study_flags import STUDY_FLAGS
 
 
-@with_run_options()
+@with_run_options(slurm=True)
 def run(
     words: Annotated[
         list[str] | None,
@@ -39,10 +40,10 @@ def run(
             f"Unexpected argument {words[0]!r}. The script's own arguments go after `--`; "
             "a value with a space, such as '30 min' or '0, 2', needs quotes."
         )
-    start_program(Invocation("run", os.getcwd(), script, module, tuple(words), flags), {})
+    start_or_submit(Invocation("run", os.getcwd(), script, module, tuple(words), flags), {})
 
 
-@with_run_options(without={"run_dir", "seed", *STUDY_FLAGS})
+@with_run_options(without={"run_dir", "seed", *STUDY_FLAGS}, slurm=True)
 def resume(
     folder: FolderArgument = None,
     rerun_failed: Annotated[
@@ -52,12 +53,12 @@ def resume(
     flags: dict[str, Any],
 ) -> None:
     """Continue a run that was stopped, however that happened."""
-    from gpusched._api.again import recorded_invocation, root_of
+    from gpusched._api.again import root_of, to_resume
     from gpusched._record.folder import find_folder
 
     root = root_of(find_folder(folder))
     extra = {"run_dir": root.path, "resume": True, "rerun_failed": rerun_failed}
-    start_program(recorded_invocation(root, flags), extra)
+    start_or_submit(to_resume(root, flags), extra)
 
 
 @with_run_options(without={*FLAGS, *STUDY_FLAGS} - {"gpus", "cpu_slots"})

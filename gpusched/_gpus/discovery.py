@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gpusched._gpus.claims import Claims, holder_of
 from gpusched._gpus.mps import mps_is_running
 from gpusched._gpus.probe import NoDriver, Probe
-from gpusched._logic import mask
+from gpusched._logic import allocation, mask
 from gpusched._logic.placement import CpuSlots, Lease, Policy
 from gpusched._logic.policies import policy_for
 from gpusched._logic.selection import large_enough, places_in, select_gpus
@@ -42,8 +42,18 @@ class Devices:
 
 
 def within_mask(inventory: Inventory, probe: Probe) -> tuple[list[Gpu], list[Notice]]:
-    """The GPUs that the inherited CUDA_VISIBLE_DEVICES leaves."""
-    gpus, inherited = inventory.gpus, os.environ.get(mask.MASK)
+    """The GPUs that a Slurm allocation and the inherited CUDA_VISIBLE_DEVICES leave."""
+    given = allocation.given_gpus(inventory.gpus, os.environ)
+    if given is None:
+        return _unmasked(inventory.gpus, probe)
+    if os.environ.get(mask.MASK) in (None, allocation.given_numbers(os.environ)):
+        return given, []  # Slurm counts in bus order, whatever order CUDA has
+    visible, notices = _unmasked(inventory.gpus, probe)
+    return [gpu for gpu in visible if gpu in given], notices
+
+
+def _unmasked(gpus: tuple[Gpu, ...], probe: Probe) -> tuple[list[Gpu], list[Notice]]:
+    inherited = os.environ.get(mask.MASK)
     if inherited is None:
         return places_in(gpus), []
     notices = []
@@ -67,14 +77,16 @@ def discover(settings: Settings, probe: Probe) -> Devices:
             option = "--gpu-memory (gpu_memory=)" if settings.gpu_memory else "--per-gpu (per_gpu=)"
             raise SetupError(f"{option} shares GPUs, and --cpu-slots uses none. Give one of them.")
         return Devices(CpuSlots(settings.cpu_slots))
+    needs_gpus = settings.gpus is not None or settings.gpu_memory or width.least > 1
+    given = allocation.given_numbers(os.environ)
+    if given == "" and not needs_gpus:
+        return _on_cpus("This Slurm job was given no GPU")
     try:
         inventory = probe.inventory()
     except NoDriver:
-        if settings.gpus is not None or settings.gpu_memory or width.least > 1:
+        if needs_gpus or given:
             raise
-        slots = usable_cpus()
-        text = f"This machine has no NVIDIA driver, so trials run on {counted(slots, 'CPU slot')}."
-        return Devices(CpuSlots(slots), notices=[Notice(text)])
+        return _on_cpus("This machine has no NVIDIA driver")
     visible, notices = within_mask(inventory, probe)
     allowed = select_gpus(
         settings.gpus or "all", inventory.gpus, visible, os.environ.get(mask.MASK)
@@ -103,6 +115,12 @@ def discover(settings: Settings, probe: Probe) -> Devices:
         spares = [spare for spare in spares if all(spare.name == gpu.name for gpu in chosen)]
     policy = policy_for(settings, chosen, inventory.distances)
     return Devices(policy, chosen, inventory.gpus, by_index, notices, spares)
+
+
+def _on_cpus(why: str) -> Devices:
+    slots = usable_cpus()
+    text = f"{why}, so trials run on {counted(slots, 'CPU slot')}."
+    return Devices(CpuSlots(slots), notices=[Notice(text)])
 
 
 def _freest(gpus: list[Gpu], count: int, width: int, inventory: Inventory) -> list[Gpu]:

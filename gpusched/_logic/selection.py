@@ -11,6 +11,8 @@ from gpusched._values.units import GpuChoice, counted, show_size
 def why_unusable(gpu: Gpu, visible: Sequence[Gpu], mask: str | None) -> str | None:
     if gpu.problem or gpu in visible:
         return gpu.problem
+    if mask is None:
+        return "not given to this Slurm job (ask for GPUs with --gres=gpu:N)"
     return f"hidden by CUDA_VISIBLE_DEVICES={mask!r}"
 
 

@@ -347,6 +347,11 @@ class RunSummary:
             return self.nodes[trial.node].started.seeds
         return next(c.started.seeds for c in reversed(self.calls) if c.started.call == trial.call)
 
+    def place_of(self, trial: TrialSummary) -> str:
+        """Of its last attempt."""
+        gpus = trial.attempts[-1].gpus if trial.attempts else ()
+        return self.where(gpus) if gpus else trial.host or "CPU"
+
     def where(self, gpus: Iterable[str]) -> str:
         return ", ".join(self.gpus[g].label if g in self.gpus else g for g in gpus) or "CPU"
 

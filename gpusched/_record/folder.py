@@ -20,8 +20,8 @@ from gpusched._values.errors import SetupError
 
 RUNS = "gpusched-runs"
 FIRST_NODE = "first"  # the name of the node whose log lies in the folder itself
+NODES = "nodes"
 
-_NODES = "nodes"
 _SILENT_SECONDS = 30.0  # after which a node on another machine, whose lock is free, is dead
 _held_locks: set[int] = set()
 _occupied: set[Path] = set()
@@ -54,7 +54,7 @@ class RunFolder:
 
     @property
     def home(self) -> Path:
-        return self.path if self.node is None else self.path / _NODES / self.node
+        return self.path if self.node is None else self.path / NODES / self.node
 
     @property
     def events(self) -> Path:
@@ -93,13 +93,13 @@ class RunFolder:
         first = RunFolder(self.path)
         found = {FIRST_NODE: first} if first.lock.exists() or first.events.exists() else {}
         with suppress(OSError):
-            names = sorted(os.listdir(self.path / _NODES), key=lambda name: (len(name), name))
+            names = sorted(os.listdir(self.path / NODES), key=lambda name: (len(name), name))
             found |= {n: RunFolder(self.path, n) for n in names if not n.startswith(".")}
         return found
 
     @property
     def is_shared(self) -> bool:
-        return os.path.isdir(self.path / _NODES)
+        return os.path.isdir(self.path / NODES)
 
     def whole(self) -> "RunFolder":
         """For reading: the run of all nodes."""
@@ -230,9 +230,13 @@ def _lock(descriptor: int, kind: int, tries: int) -> bool:
     return False
 
 
-def new_folder(name: str, base: Path) -> RunFolder:
+def unmade_folder(name: str, base: Path) -> RunFolder:
     stem = re.sub(r"[^\w.-]+", "-", name)[:60].strip("-.") or "run"
-    stem += time.strftime("-%Y%m%d-%H%M%S")
+    return RunFolder(base / RUNS / (stem + time.strftime("-%Y%m%d-%H%M%S")))
+
+
+def new_folder(name: str, base: Path) -> RunFolder:
+    stem = unmade_folder(name, base).path.name
     for count in itertools.count(1):
         path = base / RUNS / (stem if count == 1 else f"{stem}-{count}")
         with suppress(OSError):  # claim() explains a folder that cannot be made
@@ -249,7 +253,7 @@ def new_folder(name: str, base: Path) -> RunFolder:
 
 def recent_folders() -> list[RunFolder]:
     """The runs below the working folder, the one last written to first."""
-    runs, patterns = Path.cwd() / RUNS, ["events.jsonl", _NODES, f"{_NODES}/*/events.jsonl"]
+    runs, patterns = Path.cwd() / RUNS, ["events.jsonl", NODES, f"{NODES}/*/events.jsonl"]
     signs = [sign for pattern in patterns for sign in runs.glob(f"*/{pattern}")]
     signs.sort(key=os.path.getmtime, reverse=True)
     names = dict.fromkeys(sign.relative_to(runs).parts[0] for sign in signs)
@@ -263,7 +267,7 @@ def find_folder(path: str | os.PathLike[str] | None) -> RunFolder:
             return recent[0]
         raise SetupError(f"There is no run in {Path.cwd() / RUNS}. Name the run's folder.")
     folder = RunFolder(Path(path).expanduser().absolute())
-    if folder.path.parent.name == _NODES and not folder.is_shared:
+    if folder.path.parent.name == NODES and not folder.is_shared:
         around = RunFolder(folder.path.parent.parent, folder.path.name)
         folder = around if around.seat() else folder
     if not os.path.isfile(folder.events) and not folder.is_shared:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECRET_NAME = re.compile(
@@ -72,7 +73,9 @@ class Secrets:
             if _SECRET_NAME.search(name) and not value.startswith("/"):
                 found[value] = f"[secret:{name}]"
             elif url := _URL_PASSWORD.search(value):
-                found[url[2] or url[4]] = HIDDEN_PASSWORD
+                password = url[2] or url[4]
+                found[password] = found[unquote(password)] = HIDDEN_PASSWORD
+                found[value] = hide_url_passwords(value)  # a short one is known by its place
         self.placeholders = {
             value: found[value]
             for value in sorted(found, key=len, reverse=True)

@@ -110,7 +110,7 @@ def _common_reason(tracker: Tracker, now: float) -> str:
 def _gpu_rows(run: RunSummary, reason: str, now: float) -> list[Row]:
     own = [gpu for uuid, gpu in run.gpus.items() if uuid in run.pool or uuid in run.withdrawn]
     rows = []
-    for gpu in sorted(own, key=lambda gpu: (gpu.index, gpu.instance or 0)):
+    for gpu in sorted(own, key=lambda gpu: (gpu.host, gpu.index, gpu.instance or 0)):
         trials = [_running(trial, now) for trial in run.trials_on(gpu.uuid)]
         why = run.withdrawn.get(gpu.uuid) or ("" if trials else run.waiting.get(gpu.label, reason))
         load = "?%" if gpu.utilization is None else f"{gpu.utilization}%"
@@ -126,13 +126,15 @@ def _memory(gpu: Gpu) -> str:
 
 
 def _slot_rows(run: RunSummary, reason: str, now: float) -> list[Row]:
-    held = {trial.attempts[-1].slot: trial for trial in run.active.values()}
-    return [
-        Row(f"CPU {slot}", "", "", [_running(held[slot], now)], "")
-        if slot in held
-        else Row(f"CPU {slot}", "", "", [], single_line(reason))
-        for slot in range(run.calls[-1].started.slots)
-    ]
+    held = {(trial.node, trial.attempts[-1].slot): trial for trial in run.active.values()}
+    starts = [node.started for node in run.nodes.values() if not node.ended]
+    rows = []
+    for start in starts if run.nodes else [run.calls[-1].started]:
+        for slot in range(start.slots):
+            trial, label = held.get((start.node, slot)), f"{start.node} CPU {slot}".lstrip()
+            trials = [_running(trial, now)] if trial else []
+            rows.append(Row(label, "", "", trials, "" if trial else single_line(reason)))
+    return rows
 
 
 def _running(trial: TrialSummary, now: float) -> Running:

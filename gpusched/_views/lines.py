@@ -41,6 +41,26 @@ def show_params(params: dict[str, Any]) -> str:
 
 def lines_for(event: ev.Event, run: RunSummary, folder: RunFolder) -> list[str]:
     """What to say of an event, once the summary has taken it in."""
+    if event.node and isinstance(event, ev.RunStarted | ev.RunEnded):
+        return [_node_line(event)]
+    shown = _lines_for(event, run, folder)
+    is_a_nodes_own = event.node and isinstance(event, ev.Notice | ev.Waiting | ev.Steered)
+    return [f"[{event.node}] {line}" for line in shown] if is_a_nodes_own else shown
+
+
+def _node_line(event: ev.RunStarted | ev.RunEnded) -> str:
+    if isinstance(event, ev.RunEnded):
+        how = {"finished": "has finished", "failed": "has stopped"}.get(event.reason)
+        return f"Node {event.node} {how or f'was {event.reason}'}. {event.message}".rstrip()
+    verb = "resumes" if event.resumed else "starts"
+    return f"Node {event.node} {verb} on {event.host}, with {_devices(event)}."
+
+
+def _devices(start: ev.RunStarted) -> str:
+    return counted(len(start.gpus), "GPU") if start.gpus else counted(start.slots, "CPU slot")
+
+
+def _lines_for(event: ev.Event, run: RunSummary, folder: RunFolder) -> list[str]:
     match event:
         case ev.RunStarted():
             return opening(event, folder)
@@ -81,14 +101,13 @@ def opening(start: ev.RunStarted, folder: RunFolder) -> list[str]:
         start.timeout is not None and f"for {show_duration(start.timeout)}",
     ]
     until = ", ".join(part for part in budget if part) or "until stopped"
-    devices = counted(len(start.gpus), "GPU") if start.gpus else counted(start.slots, "CPU slot")
     at_once = f"{start.at_once} at once"
     if start.limited_by:
         at_once += f" (limited by {start.limited_by})"
     return [
         f"gpusched: {'resuming ' if start.resumed else ''}study {start.study_name}, to "
         f"{' and '.join(start.directions)}: {until}, "
-        f"{at_once}, on {devices}",
+        f"{at_once}, on {_devices(start)}",
         *(
             f"  {gpu.label}: {gpu.name or 'unknown model'}, memory {show_size(gpu.total_memory)}, "
             f"{gpu.uuid}"
@@ -108,7 +127,7 @@ def job_of(trial: TrialSummary, run: RunSummary) -> str | None:
 
 def trial_line(trial: TrialSummary, run: RunSummary, folder: RunFolder) -> str:
     last = trial.attempts[-1] if trial.attempts else None
-    where = f" on {run.where(last.gpus)}" if last and last.gpus else ""
+    where = f" on {run.place_of(trial)}" if trial.host or (last and last.gpus) else ""
     if trial.cause == "interrupted":
         return f"Trial {trial.number} was interrupted{where}"
     if trial.cause:

@@ -67,6 +67,8 @@ def trial_log(folder: RunFolder, number: int, follow: bool) -> Iterator[str]:
         if not (follow and live) or (trial and trial.finished):
             break
         time.sleep(_POLL_SECONDS)
+    if trial and trial.node and trial.attempts and not folder.trial(number).exists():
+        raise SetupError(f"{folder.trial(number)} is missing here. The trial ran on {trial.host}.")
     if folder.error(number).exists():
         yield f"\n--- {folder.error(number)} ---\n"
         yield from Tail(folder.error(number)).read()

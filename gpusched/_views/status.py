@@ -1,5 +1,7 @@
 """`gpusched status`, for people and for programs."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import asdict
@@ -8,16 +10,24 @@ from gpusched._logic.summary import RunSummary, TrialSummary
 from gpusched._record.folder import RunFolder
 from gpusched._values.events import json_safe
 from gpusched._views import lines
+from gpusched._views.nodes import NodeState
 
 
-def run_state(run: RunSummary, live: bool) -> str:
-    """running, finished, failed, interrupted or killed."""
-    if live:
+def run_state(run: RunSummary, live: bool, nodes: Sequence[NodeState] = ()) -> str:
+    """running, queued, finished, failed, interrupted or killed."""
+    states = {node.state for node in nodes}
+    if live or "starting" in states:
         return "running"
+    if "queued" in states:
+        return "queued"
+    if nodes and not run.calls:
+        return "failed" if "unable" in states else "interrupted"
     return run.calls[-1].ended.reason if run.calls and run.calls[-1].ended else "killed"
 
 
-def status_json(run: RunSummary, folder: RunFolder, live: bool) -> Any:
+def status_json(
+    run: RunSummary, folder: RunFolder, live: bool, nodes: Sequence[NodeState] = ()
+) -> Any:
     start = run.calls[-1].started if run.calls else None
     course = run.calls[-1].course if run.calls else None
     queued = [TrialSummary(n, 0, state="WAITING", params=p) for n, p in run.queued.items()]
@@ -25,7 +35,7 @@ def status_json(run: RunSummary, folder: RunFolder, live: bool) -> Any:
     return json_safe(
         {
             "dir": str(folder.path),
-            "state": run_state(run, live),
+            "state": run_state(run, live, nodes),
             "study_name": start and start.study_name,
             "directions": start and start.directions,
             "best_trial": run.best and run.best.number,
@@ -33,6 +43,7 @@ def status_json(run: RunSummary, folder: RunFolder, live: bool) -> Any:
             "withdrawn": run.withdrawn,
             "paused": bool(live and course and course.paused),
             "gpu_use": lines.gpu_share(run.calls),
+            "nodes": list(map(dataclasses.asdict, nodes)),
             "trials": list(map(_trial_json, trials)),
         }
     )
@@ -49,6 +60,7 @@ def _trial_json(trial: TrialSummary) -> dict[str, Any]:
         "step": trial.step,
         "metrics": trial.metrics or {},
         "replaces": trial.replaces,
+        "node": trial.node or None,
         "attempts": [
             {
                 "gpus": attempt.gpus,
@@ -62,30 +74,37 @@ def _trial_json(trial: TrialSummary) -> dict[str, Any]:
     }
 
 
-def status_lines(run: RunSummary, folder: RunFolder, live: bool) -> list[str]:
+def status_lines(
+    run: RunSummary, folder: RunFolder, live: bool, nodes: Sequence[NodeState] = ()
+) -> list[str]:
     shown = lines.opening(run.calls[-1].started, folder) if run.calls else []
     for trial in run.trials.values():
         shown.append(
             lines.trial_line(trial, run, folder) if trial.finished else _open(trial, run, live)
         )
     shown += [f"Waiting for {what}: {why}" for what, why in run.waiting.items() if live]
-    return shown + standing_lines(run, folder, live)
+    return shown + standing_lines(run, folder, live, nodes)
 
 
-def standing_lines(run: RunSummary, folder: RunFolder, live: bool) -> list[str]:
-    state, course = run_state(run, live), run.calls[-1].course if run.calls else None
+def standing_lines(
+    run: RunSummary, folder: RunFolder, live: bool, nodes: Sequence[NodeState] = ()
+) -> list[str]:
+    state, course = run_state(run, live, nodes), run.calls[-1].course if run.calls else None
     words = {"running": "is running", "killed": "was killed", "interrupted": "was interrupted"}
-    shown = [f"The run {words.get(state, f'has {state}')}: {lines.tally(run)}."]
+    words["queued"] = "is queued"
+    shown = [node.line() for node in nodes]
+    shown += [f"The run {words.get(state, f'has {state}')}: {lines.tally(run)}."]
     shown += [lines.course_line(course)] if live and course else []
     shown += [*lines.results(run, folder), *lines.gpu_use(run.calls)]
     shown += [f"A further study: {lines.show_path(f.path)}" for f in folder.later_studies()]
-    if state not in ("running", "finished"):
+    if state not in ("running", "queued", "finished"):
         shown.append(lines.resume_hint(run, folder))
     return shown
 
 
 def _open(trial: TrialSummary, run: RunSummary, live: bool) -> str:
-    where = f" on {run.where(trial.attempts[-1].gpus)}" if trial.attempts else ""
+    where = f" on {run.place_of(trial)}" if trial.attempts else ""
+    live = live and (not trial.node or not run.nodes[trial.node].ended)
     latest = f", step {trial.step}: {lines.show_value(trial.latest_value)}"
     progress = "" if trial.step is None else latest
     verb = "running" if live else "was running"

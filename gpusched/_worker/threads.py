@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import threadpoolctl
 
+from gpusched._logic.allocation import given_cpus
+
 _OPENMP = "OMP_NUM_THREADS"
 _BLAS = {"openblas": "OPENBLAS_NUM_THREADS", "mkl": "MKL_NUM_THREADS"}
 _OTHERS = ("NUMEXPR_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
@@ -17,7 +19,8 @@ _BLAS_BUILD_LIMIT = 64
 
 
 def usable_cpus() -> int:
-    return max(1, min([len(os.sched_getaffinity(0)), *_cgroup_quotas()]))
+    limits = [len(os.sched_getaffinity(0)), given_cpus(os.environ), *_cgroup_quotas()]
+    return min(filter(None, limits))
 
 
 def _cgroup_quotas(root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:

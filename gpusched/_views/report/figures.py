@@ -78,10 +78,14 @@ def _lanes(chronicle: Chronicle) -> dict[str, list[Span]]:
     gpus = chronicle.run.gpus
     lanes: dict[str, list[Span]] = {
         uuid: []
-        for uuid in sorted(chronicle.held, key=lambda uuid: (gpus[uuid].index, gpus[uuid].label))
+        for uuid in sorted(
+            chronicle.held, key=lambda uuid: (gpus[uuid].host, gpus[uuid].index, gpus[uuid].label)
+        )
     }
-    for span in sorted(chronicle.spans, key=lambda span: -1 if span.gpus else span.slot):
-        for key in span.gpus or [f"CPU {span.slot}"]:
+    for span in sorted(
+        chronicle.spans, key=lambda span: ("", -1) if span.gpus else (span.node, span.slot)
+    ):
+        for key in span.gpus or [f"{span.node} CPU {span.slot}".lstrip()]:
             lanes.setdefault(key, []).append(span)
     return lanes
 
@@ -165,7 +169,7 @@ def _samples(
         groups = [series.y[start : start + size] for start in starts]
         data.append(
             {
-                "name": gpus[uuid].label,
+                "name": _label(gpus[uuid].label),
                 "mode": "lines+markers" if len(groups) < 30 else "lines",
                 "x": [round(series.x[start] / unit, 4) for start in starts],
                 "y": [round(sum(group) / len(group) / scale, 2) for group in groups],

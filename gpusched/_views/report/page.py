@@ -20,6 +20,7 @@ from gpusched._values.events import json_safe
 from gpusched._values.text import HIDDEN_PASSWORD, printable, shorten
 from gpusched._values.units import counted, show_duration
 from gpusched._views import lines
+from gpusched._views.nodes import node_states
 from gpusched._views.report.figures import figures
 from gpusched._views.spreadsheet import trial_table
 from gpusched._views.status import run_state
@@ -133,6 +134,8 @@ def _overview(chronicle: Chronicle, folder: RunFolder, live: bool) -> Iterator[s
         when = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(run.last_time))
         about = f"Study {start.study_name} on {start.host} ({models or 'CPU'}), as of {when}."
         yield f'<p class="note">{_text(about)} {_text(ended.message if ended else "")}</p>'
+    for node in node_states(run, folder, {}):
+        yield f'<p class="note">{_text(node.line())}</p>'
     if command := dashboard_command(run, folder):
         yield f'<p class="note">For deeper analysis: <code>{_text(command)}</code></p>'
 

@@ -1,0 +1,51 @@
+"""One Slurm job's part in a study."""
+
+import dataclasses
+import os
+import time
+from collections import Counter
+from typing import Any
+
+from gpusched._api.command_session import CommandSession
+from gpusched._record.folder import RunFolder
+from gpusched._record.seats import check_same_study
+from gpusched._values.errors import SetupError
+from gpusched._values.events import Invocation
+from gpusched._values.slurm import Plan
+
+_SECONDS_FOR_PREDECESSOR = 120.0  # the job's last incarnation may still be ending elsewhere
+
+
+class NodeSession(CommandSession):
+    def __init__(self, typed: Invocation, plan: Plan, node: RunFolder, rerun_failed: bool) -> None:
+        self._node, self._trials_before = node, plan.trials_before
+        self._asked: Counter[str] = Counter()
+        super().__init__(typed, typed.flags | {"run_dir": node.path})
+        self.flags["rerun_failed"] = rerun_failed and self.settings.resume
+        self.keeps_recorded_budget = False  # the plan has the latest
+
+    def _join(self, root: RunFolder) -> RunFolder:
+        seat, deadline = self.seat(), time.monotonic() + _SECONDS_FOR_PREDECESSOR
+        assert seat
+        check_same_study(root, seat)
+        while not self._node.occupy(seat):
+            if time.monotonic() > deadline:
+                raise SetupError(f"{self._node.home} is in use by another job of this study.")
+            time.sleep(1)
+        return self._node
+
+    def adjust(self, search: Any) -> None:
+        """A number of trials is for all nodes together, whether a flag or the script gives it."""
+        settings, name = search.settings, search.work.study.study_name
+        if settings.n_trials is not None:
+            self._asked[name] += settings.n_trials
+            before = self._trials_before if name == self.study_flags.study_name else 0
+            total = before + self._asked[name]
+            search.settings = dataclasses.replace(settings, n_trials=None, total_trials=total)
+
+
+def check_journal(typed: Invocation) -> None:
+    """The submitter has made it. A node that made its own would run the study a second time."""
+    storage = typed.flags["storage"]
+    if "://" not in storage and not os.path.exists(storage):
+        raise SetupError(f"It cannot see the journal {storage}. Put it on a shared file system.")

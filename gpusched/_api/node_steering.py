@@ -1,0 +1,71 @@
+"""Gives an order to the nodes of a run."""
+
+import socket
+import sys
+from collections.abc import Sequence
+
+from gpusched._api.steering import give_order
+from gpusched._cluster import commands
+from gpusched._record.folder import RunFolder
+from gpusched._record.jobfiles import read_plan
+from gpusched._values import orders
+from gpusched._values.errors import GpuschedError, SetupError
+from gpusched._values.slurm import Job
+
+
+def order_nodes(
+    folder: RunFolder, order: orders.Order, name: str | None, words: Sequence[str]
+) -> tuple[list[str], bool]:
+    """The nodes' answers, and whether all obeyed. `words` spell the order for `control`."""
+    jobs = commands.jobs_of(folder)
+    chosen = _addressees(folder, order, name)
+    answers, obeyed = [], True
+    if isinstance(order, orders.Stop | orders.Finish):
+        queued = commands.cancel_queued({k: v for k, v in jobs.items() if name in (None, k)})
+        answers += [f"{node}: Its job was still queued, and is cancelled." for node in queued]
+    elif isinstance(order, orders.Pause) and name is None:
+        waiting = [node for node, job in jobs.items() if job.is_queued]
+        answers += [f"{node}: It is still queued, and will not start paused." for node in waiting]
+    for node, place in chosen.items():
+        try:
+            answers.append(f"{node}: {_deliver(place, node, jobs.get(node), order, words)}")
+        except GpuschedError as error:
+            answers.append(f"{node}: {error}")
+            obeyed = False
+    if not answers:
+        subject = f"Node {name}" if name else f"The run in {folder.path}"
+        raise SetupError(f"{subject} is not running, so it takes no orders.")
+    return answers, obeyed
+
+
+def _addressees(folder: RunFolder, order: orders.Order, name: str | None) -> dict[str, RunFolder]:
+    nodes = folder.nodes()
+    if isinstance(order, orders.SetTrials):
+        raise SetupError(
+            "The budget of several nodes cannot change while they run. Let them end, or tell "
+            "them to finish; then `gpusched resume --total-trials N`."
+        )
+    if name is not None and name not in nodes:
+        raise SetupError(f"The run has no node {name}. It has {', '.join(nodes)}.")
+    if name is None and isinstance(order, orders.GiveBack | orders.AddGpu):
+        raise SetupError(f"Say whose GPU it is, with --node and one of {', '.join(nodes)}.")
+    if name is None and isinstance(order, orders.Kill):
+        if (trial := folder.summary().active.get(order.number)) is None:
+            raise SetupError(f"Trial {order.number} is not running.")
+        name = trial.node
+    return {
+        node: place for node, place in nodes.items() if name in (None, node) and place.is_live()
+    }
+
+
+def _deliver(
+    place: RunFolder, name: str, job: Job | None, order: orders.Order, words: Sequence[str]
+) -> str:
+    """A run takes orders only from its own machine."""
+    seat = place.seat()
+    if job and job.state == "RUNNING" and seat and seat.host != socket.gethostname():
+        plan = read_plan(place)
+        python = str((plan and plan.slurm_flags.get("slurm_python")) or sys.executable)
+        command = [python, "-m", "gpusched", "control", *words, str(place.path), "--node", name]
+        return commands.run_beside(job, *command).removeprefix(f"{name}: ")
+    return give_order(place, order)

@@ -1,0 +1,235 @@
+"""From a command with --slurm-nodes to the jobs that run it."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpusched._api.command_session import CommandSession
+from gpusched._api.program import check_program
+from gpusched._cluster import commands, versions
+from gpusched._cluster.script import GPU_OPTIONS, job_script, resources
+from gpusched._record import jobfiles
+from gpusched._record.folder import NODES, RunFolder, new_folder, unmade_folder
+from gpusched._record.seats import check_same_study
+from gpusched._values.errors import SetupError
+from gpusched._values.events import Invocation
+from gpusched._values.settings import parse_settings
+from gpusched._values.slurm import Plan, node_name
+from gpusched._values.slurm_flags import SLURM_FLAGS, parse_slurm_flags
+from gpusched._values.study_flags import STORAGE_VARIABLE
+from gpusched._values.text import Secrets, hide_url_passwords, lacks_password
+from gpusched._values.units import counted
+from gpusched._views.console import say
+from gpusched._views.lines import show_path
+
+# They describe the submitter's machine or allocation, and Slurm does not set each anew.
+_NOT_FOR_JOBS = (
+    *("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_CPUS_PER_TASK"),
+    "SLURM_RESTART_COUNT",
+)
+_THIS_TIME_ONLY = ("slurm_print", "slurm_detach")
+
+
+class Submission:
+    """Making one checks all that can be checked here, and changes nothing."""
+
+    def __init__(self, typed: Invocation, resumed: RunFolder | None, rerun_failed: bool) -> None:
+        self._slurm_flags = {k: v for k, v in typed.flags.items() if k in SLURM_FLAGS}
+        self._slurm = parse_slurm_flags(self._slurm_flags)
+        self._resumed, self._rerun_failed = resumed, rerun_failed
+        self._notes: list[str] = []
+        self._flags = {k: v for k, v in typed.flags.items() if k not in SLURM_FLAGS}
+        asked = self._flags.pop("run_dir", None)
+        self._typed = replace(typed, flags=self._flags)
+        self._choose_devices()
+        self._session = CommandSession(self._typed, self._flags)
+        self.settings = self._session.settings
+        self._check()
+        self._folder = resumed or (None if asked is None else _named_folder(asked))
+
+    def _choose_devices(self) -> None:
+        """Always named, so that a node without a driver cannot quietly fall to its CPUs."""
+        if self._flags.keys().isdisjoint(("gpus", "cpu_slots")):
+            self._flags["gpus"] = "all" if self._slurm.has_option(GPU_OPTIONS) else "1"
+            if self._flags["gpus"] == "1":
+                self._notes.append("Each node gets 1 GPU. --gpus N or --cpu-slots N changes that.")
+
+    def _check(self) -> None:
+        if isinstance(self.settings.gpus, tuple):
+            raise SetupError("Slurm chooses the GPUs. Give --gpus a count for each node.")
+        resources(self._slurm, self.settings)
+        if (self._session.study_flags.storage or "").startswith("sqlite"):
+            raise SetupError(
+                "SQLite cannot serve several nodes: its locks are unreliable on shared file "
+                "systems, which can corrupt the study. Use PostgreSQL, MySQL or a journal file, "
+                "or leave --storage out for a journal in the run folder."
+            )
+        if self._typed.command == "run":
+            check_program(self._typed)
+        elif not self._slurm.setup:  # which may be what provides the command
+            from gpusched._api.sweep import check_sweep
+
+            check_sweep(self._typed, self._session)
+        for name, value in self._slurm_flags.items():
+            if Secrets(self._environment()).hide(value) != value:
+                raise SetupError(
+                    f"{SLURM_FLAGS[name].name} holds a secret, which would stand in the job "
+                    "script. Export it as a variable instead: the jobs get this environment."
+                )
+
+    def _environment(self) -> dict[str, str]:
+        """Passwords reach the nodes in it, and in no other way."""
+        environment = {k: v for k, v in os.environ.items() if k not in _NOT_FOR_JOBS}
+        if storage := self._flags.get("storage"):
+            environment[STORAGE_VARIABLE] = storage
+        words = [*self._typed.args, *map(str, self._flags.values())]
+        for number, word in enumerate(word for word in words if hide_url_passwords(word) != word):
+            environment[f"GPUSCHED_URL_{number}"] = word
+        return environment
+
+    def script(self) -> str:
+        folder = self._folder or unmade_folder(self._session.name(""), Path.cwd())
+        plan = self._plan(folder, create=False)
+        if lacks_password(plan.invocation.flags["storage"]):
+            self._notes.append(f"Set {STORAGE_VARIABLE} to the storage's URL before you submit it.")
+        say(self._notes)
+        return job_script(plan, self._slurm, self.settings, range(self._slurm.nodes))
+
+    def submit(self) -> RunFolder:
+        commands.require("sbatch")
+        folder = self._folder or new_folder(self._session.name(""), Path.cwd())
+        indices = self._idle_nodes(folder)
+        ours = [folder.path / NODES, folder.path / jobfiles.SCRIPT, folder.journal]
+        new = [path for path in ours if not os.path.lexists(path)]
+        try:
+            array = self._submit(folder, indices)
+        except (SetupError, OSError) as error:
+            _take_back(new, folder)
+            if isinstance(error, OSError):
+                fault = f"The run folder {folder.path} cannot be written: {error.strerror}."
+                raise SetupError(fault) from None
+            raise
+        for index in indices:
+            node = RunFolder(folder.path, node_name(index))
+            if not jobfiles.read_note(node, jobfiles.JOB_ID).startswith(f"{array}_"):
+                jobfiles.write_whole(node.home / jobfiles.JOB_ID, f"{array}_{index}\n")
+        asked = " ".join(resources(self._slurm, self.settings))
+        say(
+            [
+                f"gpusched: submitted Slurm job {array}: {counted(len(indices), 'node')}"
+                + (asked and f", each with {asked}"),
+                *(f"  {note}" for note in self._notes),
+                f"  Run folder: {show_path(folder.path)}",
+                f"  To stop it: scancel {array}",
+            ]
+        )
+        return folder.whole()
+
+    def _submit(self, folder: RunFolder, indices: list[int]) -> str:
+        for index in indices:
+            home = RunFolder(folder.path, node_name(index)).home
+            home.mkdir(parents=True, exist_ok=True)
+            (home / jobfiles.FAULT).unlink(missing_ok=True)
+        plan = self._plan(folder, create=True)
+        script = folder.path / jobfiles.SCRIPT
+        jobfiles.write_whole(script, job_script(plan, self._slurm, self.settings, indices))
+        try:
+            array = commands.submit(script, self._environment())
+        except SetupError as error:
+            asked = " ".join(resources(self._slurm, self.settings))
+            own = f"\nEach job asks for {asked}, unless --sbatch says otherwise." if asked else ""
+            raise SetupError(f"Slurm did not take the jobs.\n{error}{own}") from None
+        jobfiles.write_whole(folder.path / jobfiles.PLAN, jobfiles.plan_text(plan))
+        return array
+
+    def _idle_nodes(self, folder: RunFolder) -> list[int]:
+        """A resume leaves the nodes that are running or queued as they are."""
+        jobs = commands.jobs_of(folder)
+        if unknown := next((job for job in jobs.values() if job.state == "UNKNOWN"), None):
+            raise SetupError(f"Slurm does not say whether the run's jobs go on: {unknown.reason}")
+        busy = {name for name, job in jobs.items() if not job.is_over}
+        busy |= {name for name, node in folder.nodes().items() if not jobs and node.is_live()}
+        indices = [n for n in range(self._slurm.nodes) if node_name(n) not in busy]
+        if not indices:
+            raise SetupError(
+                f"All nodes of {folder.path} are running or queued. --slurm-nodes adds more."
+            )
+        return indices
+
+    def _plan(self, folder: RunFolder, create: bool) -> Plan:
+        self._choose_study(folder)
+        session = CommandSession(self._typed, self._flags)
+        seat = session.seat()
+        assert seat
+        check_same_study(folder, seat)
+        earlier = jobfiles.read_plan(folder) if self._resumed else None
+        before = self._count_trials(create)
+        before = earlier.trials_before if earlier else before
+        self._note_budget(before)
+        hide = Secrets(self._environment()).hide
+        return Plan(
+            replace(self._typed, args=hide(self._typed.args), flags=hide(self._flags)),
+            str(folder.path),
+            {k: v for k, v in self._slurm_flags.items() if k not in _THIS_TIME_ONLY},
+            versions.own_version(),
+            versions.study_files(self._typed),
+            before,
+            self._rerun_failed,
+        )
+
+    def _choose_study(self, folder: RunFolder) -> None:
+        """Every node must open the same one, whatever the script says."""
+        flags, is_chosen = self._flags, {"storage", "study_name"} <= self._flags.keys()
+        storage = flags.setdefault("storage", str(folder.journal))
+        flags["storage"] = storage if "://" in storage else os.path.abspath(storage)
+        flags.setdefault("study_name", folder.path.name)
+        if not is_chosen:
+            where = hide_url_passwords(storage) if "://" in storage else show_path(Path(storage))
+            self._notes.append(
+                f"The study (--study-name, --storage) is {flags['study_name']} in {where}."
+            )
+
+    def _count_trials(self, create: bool) -> int:
+        """Those that the study has already. This also makes a journal, or a database's tables."""
+        storage, name = self._flags["storage"], self._flags["study_name"]
+        is_journal, has_total = "://" not in storage, self.settings.total_trials is not None
+        if not create and (has_total or (is_journal and not os.path.exists(storage))):
+            return 0
+        from gpusched._study.census import trials_counted_in
+
+        try:
+            return trials_counted_in(storage, name)
+        except SetupError as error:
+            if is_journal or not (has_total or self._resumed):
+                hint = "" if is_journal else "\nIf only the nodes reach it, give --total-trials."
+                raise SetupError(f"{error}{hint}") from None
+            self._notes.append(f"Warning: the nodes may fail, as this machine did. {error}")
+            return 0
+
+    def _note_budget(self, before: int) -> None:
+        if self.settings.total_trials is None:
+            count = self.settings.n_trials
+            budget = "The number of trials" if count is None else f"--trials {count}"
+            besides = f", besides the study's {before} earlier ones" if before else ""
+            self._notes.append(f"{budget} is for all nodes together{besides}.")
+
+
+def _named_folder(path: Any) -> RunFolder:
+    folder = RunFolder(parse_settings({}, {"run_dir": path}).run_dir or Path(path))
+    if folder.whole().is_live():
+        raise folder.in_use()
+    if folder.events.exists() or folder.is_shared:
+        raise folder.already_used()
+    return folder
+
+
+def _take_back(made: list[Path], folder: RunFolder) -> None:
+    """A refused submission leaves nothing behind."""
+    for path in made:
+        with suppress(OSError):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    folder.remove_if_unused()

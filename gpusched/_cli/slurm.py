@@ -1,0 +1,129 @@
+"""Both ends of --slurm-nodes: the submitter's, and each job's."""
+
+import os
+import signal
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gpusched._cli.programs import run_program, start_program
+from gpusched._values.errors import GpuschedError, SetupError, one_line
+from gpusched._values.slurm_flags import SLURM_FLAGS
+from gpusched._values.study_flags import STORAGE_VARIABLE
+from gpusched._values.text import hide_url_passwords
+
+if TYPE_CHECKING:
+    from gpusched._record.folder import RunFolder
+    from gpusched._values.events import Invocation
+    from gpusched._values.slurm import Plan
+
+
+def take_password_off_command_line(storage: str) -> None:
+    """The submitter may stay for days on a login node, where all can list its arguments."""
+    typed = sys.orig_argv
+    if hide_url_passwords(storage) == storage:
+        return
+    for place in range(len(typed) - len(sys.argv) + 1, len(typed)):
+        for words in (["--storage", storage], [f"--storage={storage}"]):
+            if typed[place : place + len(words)] == words and "--" not in typed[:place]:
+                rest = [sys.executable, *typed[1:place], *typed[place + len(words) :]]
+                os.execve(sys.executable, rest, os.environ | {STORAGE_VARIABLE: storage})
+
+
+def start_or_submit(typed: "Invocation", extra_flags: dict[str, Any]) -> None:
+    here = SLURM_FLAGS.keys().isdisjoint(typed.flags)
+    (start_program if here else _submit)(typed, extra_flags)
+
+
+def _submit(typed: "Invocation", extra_flags: dict[str, Any]) -> None:
+    from gpusched._api.submission import Submission
+    from gpusched._cluster.commands import jobs_of
+    from gpusched._record.folder import RunFolder
+    from gpusched._views.console import say
+    from gpusched._views.watch import watch_nodes
+
+    resumed = RunFolder(extra_flags["run_dir"]) if extra_flags.get("resume") else None
+    submission = Submission(typed, resumed, bool(extra_flags.get("rerun_failed")))
+    if typed.flags.get("slurm_print"):
+        sys.stdout.buffer.write(os.fsencode(submission.script()))
+        return
+    folder = submission.submit()
+    if typed.flags.get("slurm_detach"):
+        say([_how_to_follow(folder)])
+        return
+    say(["  Ctrl-C leaves the jobs running."])
+    try:
+        sys.exit(watch_nodes(folder, jobs_of, sys.stderr, submission.settings))
+    except KeyboardInterrupt:
+        say([f"The jobs go on. {_how_to_follow(folder)}"])
+        sys.exit(128 + signal.SIGINT)
+
+
+def _how_to_follow(folder: "RunFolder") -> str:
+    import shlex
+
+    from gpusched._views.lines import show_path
+
+    return f"To follow them: gpusched status --watch {shlex.quote(show_path(folder.path))}"
+
+
+def node(script: Annotated[str | None, typer.Argument()] = None) -> None:
+    """What a job script runs, with its plan on standard input."""
+    from pathlib import Path
+
+    import msgspec
+
+    from gpusched._cluster.warden import Warden, own_node
+    from gpusched._record.folder import RunFolder
+    from gpusched._values.slurm import Plan
+
+    try:
+        plan = msgspec.json.decode(sys.stdin.buffer.read(), type=Plan)
+        place = own_node(RunFolder(Path(plan.folder)))
+    except (msgspec.DecodeError, KeyError):
+        raise SetupError("This command is for the job scripts of --slurm-nodes.") from None
+    sys.exit(Warden(place).run(lambda: _work(plan, place, was_submitted=script is not None)))
+
+
+def _work(plan: "Plan", place: "RunFolder", was_submitted: bool) -> None:
+    from gpusched._cluster.warden import note_fault
+
+    def note(error: Exception, whose: str) -> None:
+        note_fault(
+            place, str(error) if isinstance(error, GpuschedError) else whose + one_line(error)
+        )
+
+    try:
+        from gpusched._api.again import with_secrets
+        from gpusched._api.node import NodeSession, check_journal
+        from gpusched._cli.exit_status import run_and_exit
+        from gpusched._cluster.versions import check_versions
+        from gpusched._cluster.warden import restarts
+        from gpusched._record import jobfiles
+
+        typed = with_secrets(plan.invocation, {})
+        check_versions(plan)
+        if was_submitted:
+            check_journal(typed)
+        else:
+            jobfiles.write_whole(place.path / jobfiles.PLAN, jobfiles.plan_text(plan))
+        session = NodeSession(typed, plan, place, plan.rerun_failed and not restarts())
+    except Exception as error:
+        note(error, "gpusched cannot start there: ")
+        raise
+
+    def program() -> None:
+        try:
+            run_program(typed, session)
+        except Exception as error:
+            all_failed = session.tried and not session.succeeded
+            if error is not session.shown and not all_failed:  # the event log tells of those
+                note(error, "The script failed: ")
+            raise
+
+    run_and_exit(program, session)
+
+
+def register(app: typer.Typer) -> None:
+    app.command(hidden=True)(node)

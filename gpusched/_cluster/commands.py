@@ -1,0 +1,108 @@
+"""Slurm's own commands."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from gpusched._record.folder import RunFolder
+from gpusched._record.jobfiles import JOB_ID, read_note
+from gpusched._values.errors import SetupError
+from gpusched._values.slurm import Job
+
+_PATIENCE_SECONDS = 120
+_FIELDS = ("JobArrayID", "State", "NodeList", "exit_code", "RestartCnt", "PreemptTime", "Reason")
+
+
+class SlurmError(SetupError):
+    """One of Slurm's commands is missing, or has failed."""
+
+
+def require(program: str) -> None:
+    if not shutil.which(program):
+        raise SlurmError(
+            f"Slurm's {program} is not on the PATH. Give this command on the cluster's login node."
+        )
+
+
+def _call(*command: str, environment: Mapping[str, str] | None = None) -> str:
+    require(command[0])
+    # These are the user's defaults for reading the queue, and would hide jobs.
+    plain = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(
+            command,
+            env=environment or plain,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SlurmError(f"{command[0]} did not answer: {error}") from None
+    if done.returncode:
+        raise SlurmError(done.stderr.strip() or f"{command[0]} exited with {done.returncode}.")
+    return done.stdout
+
+
+def submit(script: Path, environment: Mapping[str, str]) -> str:
+    """The id of the job array. The script is given its own path, to see whether nodes have it."""
+    answer = _call("sbatch", "--parsable", str(script), str(script), environment=environment)
+    array = (answer.strip().splitlines() or [""])[-1].partition(";")[0]
+    if not array.isdigit():
+        raise SlurmError(f"sbatch named no job: {answer.strip()!r}. See whether squeue lists one.")
+    return array
+
+
+def look_up(ids: Collection[str]) -> dict[str, Job]:
+    """Jobs of an array, as ARRAY_INDEX."""
+    arrays = ",".join({job.partition("_")[0] for job in ids})
+    fields = ",".join(f"{field}:|" for field in _FIELDS)
+    query = ["--noheader", "--array", "--states=all", f"--jobs={arrays}", f"--Format={fields}"]
+    try:
+        rows = _call("squeue", *query).splitlines() if ids else []
+    except SlurmError as error:
+        if "Invalid job id" not in str(error):
+            return {job: Job(job, "UNKNOWN", str(error)) for job in ids}
+        rows = []
+    found = {job.id: job for job in map(_job, rows) if job}
+    return {job: found.get(job) or Job(job, "FORGOTTEN") for job in ids}
+
+
+def _job(row: str) -> Job | None:
+    cells = [cell.strip() for cell in row.split("|")]
+    if len(cells) < len(_FIELDS):
+        return None
+    job, state, host, status, restarts, preempted, reason = cells[: len(_FIELDS)]
+    # Older releases give the status as wait() does, and newer ones as STATUS:SIGNAL.
+    code = int(status.partition(":")[0]) if ":" in status else int(status or 0) >> 8
+    reason = "" if reason == "None" else reason
+    return Job(job, state, reason, host, code, int(restarts or 0), preempted[:1].isdigit())
+
+
+def jobs_of(folder: RunFolder) -> dict[str, Job]:
+    """By node. Empty on a machine that is no part of a Slurm cluster."""
+    ids = {name: job for name, node in folder.nodes().items() if (job := read_note(node, JOB_ID))}
+    if not ids or not shutil.which("squeue"):
+        return {}
+    jobs = look_up(ids.values())
+    return {name: jobs[job] for name, job in ids.items()}
+
+
+def requeue(job: str) -> None:
+    _call("scontrol", "requeue", job)
+
+
+def cancel_queued(jobs: Mapping[str, Job]) -> list[str]:
+    """Returns the nodes that were waiting."""
+    queued = [name for name, job in jobs.items() if job.is_queued]
+    if queued:
+        _call("scancel", *(jobs[name].id for name in queued))
+    return queued
+
+
+def run_beside(job: Job, *command: str) -> str:
+    """On the job's node, within its allocation."""
+    own = _call("squeue", "--noheader", f"--jobs={job.id}", "--format=%A").strip()
+    return _call("srun", f"--jobid={own}", "--overlap", "--ntasks=1", "--quiet", *command).strip()

@@ -1,0 +1,96 @@
+"""The job script: an array in which each job is one node, queued and requeued by itself."""
+
+import math
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpusched._record import jobfiles
+from gpusched._record.folder import RunFolder
+from gpusched._values.errors import SetupError
+from gpusched._values.settings import Settings
+from gpusched._values.slurm import FOLDER_UNSEEN, Plan, node_name
+from gpusched._values.slurm_flags import SlurmFlags
+
+GPU_OPTIONS = "--gres -G --gpus --gpus-per-node --gpus-per-task --gpus-per-socket"
+_CPU_OPTIONS = "-c --cpus-per-task --cpus-per-gpu --exclusive"
+_SECONDS_TO_CLOSE = 20  # after the trials' grace: to store their states and requeue the job
+_LATEST_SIGNAL = 65_535
+
+_BODY = """\
+trap '' USR1
+# The submitter names a file in the run folder. A node that cannot see it can leave no log.
+[ -e "${{1:-/}}" ] || exit {unseen}
+node={home}$SLURM_ARRAY_TASK_ID
+mkdir -p "$node" && exec >>"$node/{log}" 2>&1 || exit {unseen}
+rm -f "$node/{fault}"
+echo "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID" >"$node/{job}"
+fail() {{
+    printf '%s\\n' "$1" | tee "$node/.{fault}" && mv "$node/.{fault}" "$node/{fault}"
+    exit 2
+}}
+
+work={work}
+cd "$work" || fail "The working folder $work is missing there."
+{setup}python={python}
+command -v "$python" >/dev/null ||
+    fail "The interpreter $python is missing there. --slurm-python names another."
+why=$("$python" -c 'import gpusched._cli.main, gpusched._cluster.warden' 2>&1) ||
+    fail "$python cannot load this version of gpusched there: ${{why##*$'\\n'}}"
+exec "$python" -m gpusched node "$@" <<'PLAN'
+{plan}
+PLAN
+"""
+
+
+def resources(slurm: SlurmFlags, settings: Settings) -> list[str]:
+    """What each job asks for, unless --sbatch does."""
+    asked, slots = [], settings.cpu_slots or 1
+    if not settings.cpu_slots and not slurm.has_option(GPU_OPTIONS):
+        if not isinstance(settings.gpus, int):
+            raise SetupError("With --slurm-nodes, --gpus is a count for each node, as in --gpus 8.")
+        asked.append(f"--gres=gpu:{settings.gpus}")
+    if isinstance(settings.gpus, int):
+        slots = settings.gpus * (settings.per_gpu if isinstance(settings.per_gpu, int) else 1)
+    return asked if slurm.has_option(_CPU_OPTIONS) else [*asked, f"--cpus-per-task={slots}"]
+
+
+def job_script(plan: Plan, slurm: SlurmFlags, settings: Settings, indices: Sequence[int]) -> str:
+    whole = list(indices) == list(range(slurm.nodes))
+    warning = min(math.ceil(settings.grace) + _SECONDS_TO_CLOSE, _LATEST_SIGNAL)
+    own = [
+        "--job-name=" + re.sub(r"[^\w.-]+", "-", Path(plan.folder).name, flags=re.ASCII),
+        "--array=" + (f"0-{slurm.nodes - 1}" if whole else ",".join(map(str, indices))),
+        "--nodes=1",
+        *resources(slurm, settings),
+        "--requeue",
+        f"--signal=B:USR1@{warning}",
+        "--output=/dev/null",
+    ]
+    options = [*own, *(" ".join(map(_for_sbatch, words)) for words in slurm.sbatch)]
+    body = _BODY.format(
+        unseen=FOLDER_UNSEEN,
+        home=shlex.quote(str(RunFolder(Path(plan.folder), node_name("")).home)),
+        log=jobfiles.LOG,
+        fault=jobfiles.FAULT,
+        job=jobfiles.JOB_ID,
+        work=shlex.quote(plan.invocation.cwd),
+        setup="".join(map(_setup_line, slurm.setup)),
+        python=shlex.quote(slurm.python or sys.executable),
+        plan=jobfiles.plan_text(plan),
+    )
+    return "#!/bin/bash\n" + "".join(f"#SBATCH {option}\n" for option in options) + "\n" + body
+
+
+def _for_sbatch(word: str) -> str:
+    """It reads quotes and backslashes much as a shell does, but expands nothing."""
+    if re.fullmatch(r"[\w%+,./:=@-]+", word):
+        return word
+    return '"' + re.sub(r'(["\\])', r"\\\1", word) + '"'
+
+
+def _setup_line(command: str) -> str:
+    fault = shlex.quote(f"The setup command failed there: {command}")
+    return f"eval {shlex.quote(command)} || fail {fault}\n"

@@ -1,0 +1,138 @@
+"""A job's first process. It keeps the scheduler's log, and answers Slurm's signals.
+
+It is a process of its own so that it can act while the study's script is still loading, and can
+say so if the scheduler is killed.
+"""
+
+import os
+import select
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+
+from gpusched._cluster import commands
+from gpusched._logic.diagnosis import signal_name
+from gpusched._record import jobfiles
+from gpusched._record.folder import RunFolder
+from gpusched._record.output import OutputLog
+from gpusched._values.errors import GpuschedError
+from gpusched._values.settings import Settings
+from gpusched._values.slurm import Job, node_name
+from gpusched._values.text import Secrets, shorten
+from gpusched._worker.tree import die_with_parent
+
+_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def own_node(folder: RunFolder) -> RunFolder:
+    return RunFolder(folder.path, node_name(os.environ["SLURM_ARRAY_TASK_ID"]))
+
+
+def restarts() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def note_fault(node: RunFolder, text: str) -> None:
+    with suppress(OSError):
+        jobfiles.write_whole(node.home / jobfiles.FAULT, Secrets(os.environ).hide(text))
+
+
+def deserves_requeue(job: Job, restarts: int, time_is_up: bool) -> bool:
+    """TERM comes alike for scancel, pre-emption and the time limit. The job's record differs."""
+    if job.restarts > restarts:  # Slurm has done it
+        return False
+    if job.state in ("RUNNING", "UNKNOWN"):  # it is not being cancelled
+        return time_is_up or job.preempted
+    return job.preempted or job.reason == "TimeLimit"
+
+
+class Warden:
+    def __init__(self, node: RunFolder) -> None:
+        self._node, self._job = node, jobfiles.read_note(node, jobfiles.JOB_ID)
+        self._received: set[int] = set()
+        self._requeued = False
+
+    def run(self, scheduler: Callable[[], None]) -> int:
+        """The job's exit status. `scheduler` runs in a child, and ends it by SystemExit."""
+        output, childs_end = os.pipe()
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        self._child = os.fork()
+        if self._child == 0:
+            die_with_parent()
+            for stream in (1, 2):
+                os.dup2(childs_end, stream)
+            os.close(output)
+            os.close(childs_end)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+            scheduler()
+            raise SystemExit(0)
+        for number in _SIGNALS:
+            signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        path = os.fsencode(self._node.home / jobfiles.LOG)
+        self._log = OutputLog(path, Settings().log_limit, Secrets(os.environ))
+        status = self._attend(output)
+        self._node.show_life(False)
+        if status == 0:
+            self._call_off_the_rest()
+        elif self._received:
+            self._consider_requeue()
+        self._explain(status, self._log.close())
+        return 128 - status if status < 0 else status
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._child and not self._received:
+            os.kill(self._child, signal.SIGTERM)
+        self._received.add(number)
+
+    def _attend(self, output: int) -> int:
+        status, asked = None, False
+        while True:
+            if select.select([output], [], [], 0.1 if status is None else 0)[0]:
+                self._log.write(os.read(output, 2**16))
+            if status is not None:
+                return status
+            if signal.SIGTERM in self._received and not asked:  # KILL may come before the end
+                asked = True
+                self._consider_requeue()
+            if os.waitid(os.P_PID, self._child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                child, self._child = self._child, 0
+                status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    def _consider_requeue(self) -> None:
+        job = commands.look_up([self._job])[self._job]
+        if self._requeued or not deserves_requeue(
+            job, restarts(), signal.SIGUSR1 in self._received
+        ):
+            return
+        why = "was pre-empted" if job.preempted else "has reached its time limit"
+        self._say(f"The job {why}, and is requeued.")
+        try:
+            commands.requeue(self._job)
+            self._requeued = True
+        except GpuschedError as error:
+            note_fault(self._node, f"The job {why}, and could not be requeued: {error}")
+
+    def _call_off_the_rest(self) -> None:
+        """Jobs that are still in the queue would wait, maybe for hours, to find nothing to do."""
+        whole = self._node.whole()
+        with suppress(GpuschedError):
+            runs = [folder.summary() for folder in [whole, *whole.later_studies()]]
+            own = runs[-1].nodes.get(str(self._node.node))
+            is_done = own and own.ended and own.ended.reason == "finished"
+            if is_done and not any(run.has_loose_ends() for run in runs):
+                for name in commands.cancel_queued(commands.jobs_of(whole)):
+                    self._say(f"The study is done, so the job of {name} is cancelled.")
+
+    def _explain(self, status: int, tail: str) -> None:
+        if status == 0 or self._received or jobfiles.read_note(self._node, jobfiles.FAULT):
+            return
+        if status < 0:
+            note_fault(self._node, f"Its scheduler was killed by {signal_name(-status)}.")
+        elif not jobfiles.has_logged_in_this_job(self._node):
+            last = shorten(" ".join(tail.strip().splitlines()[-2:]), 600)
+            note_fault(self._node, f"The script exited with status {status}. {last}")
+
+    def _say(self, text: str) -> None:
+        self._log.write(f"{text}\n".encode())

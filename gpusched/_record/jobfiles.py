@@ -1,0 +1,48 @@
+"""What Slurm jobs and their submitter leave in a run folder."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from gpusched._record.folder import RunFolder
+from gpusched._values.errors import SetupError
+from gpusched._values.slurm import Plan
+
+SCRIPT, PLAN = "job.sh", "job.json"  # in the folder itself
+JOB_ID, FAULT, LOG = "job", "fault", "output.log"  # in each node's
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader on another machine sees all of it or none."""
+    partial = path.with_name(f".{path.name}-{os.urandom(4).hex()}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial.write_text(text, encoding="utf-8", errors="surrogateescape")
+    partial.replace(path)
+
+
+def read_note(node: RunFolder, name: str) -> str:
+    with suppress(OSError):
+        return (node.home / name).read_text("utf-8", "replace").strip()
+    return ""
+
+
+def has_logged_in_this_job(node: RunFolder) -> bool:
+    """By the file system's one clock: a job notes its id each time that it starts."""
+    with suppress(OSError):
+        return node.events.stat().st_mtime >= (node.home / JOB_ID).stat().st_mtime
+    return node.events.exists()
+
+
+def plan_text(plan: Plan) -> str:
+    return msgspec.json.format(msgspec.json.encode(plan)).decode()
+
+
+def read_plan(folder: RunFolder) -> Plan | None:
+    try:
+        return msgspec.json.decode((folder.path / PLAN).read_bytes(), type=Plan)
+    except FileNotFoundError:
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        raise SetupError(f"{folder.path / PLAN} cannot be read: {error}.") from None
