@@ -5,7 +5,10 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+
+import psutil
 
 
 def find_pg_ctl():
@@ -16,7 +19,8 @@ def find_pg_ctl():
 class Postgres:
     password = "correct-horse"
 
-    def __init__(self):
+    def __init__(self, fsync=False):
+        self._fsync = "on" if fsync else "off"
         self._folder = Path(tempfile.mkdtemp(prefix="postgres-"))
         self._user = "nobody" if os.geteuid() == 0 else None  # the server refuses to be root
         (self._folder / "password").write_text(self.password)
@@ -29,11 +33,36 @@ class Postgres:
         self._control("initdb", "-o", "-U me -A password --pwfile password --no-sync -E UTF8")
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self._port} -k {self._folder} -c fsync=off"
+        options = f"-h 127.0.0.1 -p {self._port} -k {self._folder} -c fsync={self._fsync}"
         self._control("start", "-l", "log", "-o", options)
 
     def stop(self):
         self._control("stop", "-m", "fast")
+
+    @contextmanager
+    def stopped(self):
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextmanager
+    def frozen(self):
+        """Calls hang instead of failing, as when the network drops their packets."""
+        processes = self.processes()
+        for process in processes:
+            process.suspend()
+        try:
+            yield
+        finally:
+            for process in processes:
+                process.resume()
+
+    def processes(self):
+        pid = (self._folder / "data" / "postmaster.pid").read_text().split()[0]
+        server = psutil.Process(int(pid))
+        return [server, *server.children()]
 
     def close(self):
         if (self._folder / "data" / "postmaster.pid").exists():

@@ -27,9 +27,12 @@ from gpusched._scheduler.pool import Pool
 from gpusched._scheduler.scheduler import Ending, Scheduler, failed_because
 from gpusched._scheduler.services import Services
 from gpusched._scheduler.threads import Helper, Mailbox
+from gpusched._scheduler.uploads import Uploads
 from gpusched._study.adapter import StudyAdapter
+from gpusched._study.artifacts import Artifacts
 from gpusched._study.exhaustive import grid_size
-from gpusched._study.factory import directions_of, seed_sampler
+from gpusched._study.factory import directions_of
+from gpusched._study.seeding import seed_sampler
 from gpusched._study.watched import WatchedStorage, storage_label
 from gpusched._values import events as ev
 from gpusched._values.errors import GpuschedError, SetupError, one_line
@@ -76,6 +79,8 @@ class Execution:
         self._origin = keep.enter_context(
             closing(Origin(self._search.work, self._settings.start_method))
         )
+        place = self._settings.artifacts
+        self._artifacts = None if place is None else Artifacts(place)
         self.mailbox = keep.enter_context(closing(Mailbox()))
         self.study_thread = Helper(self.mailbox)
         self._nvml_thread = keep.enter_context(closing(Helper(self.mailbox)))
@@ -144,11 +149,13 @@ class Execution:
             self.adapter,
             self.study_thread,
             self._disk_thread,
+            Uploads(self._artifacts, recorder),
         )
         scheduler = self._scheduler = Scheduler(services, self._home.failures_in_a_row)
         self.ending = scheduler.ending
         recorder.on_error = lambda error: self.mailbox.post(lambda: scheduler.disk_failed(error))
         on_start()
+        services.uploads.begin()
         try:
             await self.study_thread.call(self._begin_study, self.adapter)
             await scheduler.run()
@@ -161,6 +168,7 @@ class Execution:
             with suppress(OSError):
                 await self._disk_thread.call(housekeeping.sync, services)
             await self.study_thread.call(self.adapter.end)
+            await services.uploads.end()
             self._record_end(recorder, scheduler, self.adapter.size)
 
     def _begin_study(self, adapter: StudyAdapter) -> None:

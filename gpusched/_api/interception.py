@@ -58,6 +58,7 @@ class Interception:
         self._replace("optimize", [optuna.Study], self._optimize)
         self._replace("ask", [optuna.Study], self._ask)
         self._replace("add_trial", [optuna.Study], self._add_trial)
+        self._replace("__init__", [optuna.storages.RDBStorage], self._open_database)
 
     def _replace(self, name: str, owners: list[Any], instead: Callable[..., Any]) -> None:
         original = getattr(owners[0], name)
@@ -85,6 +86,11 @@ class Interception:
             return
         with self._turn:  # each call has the whole pool, so the script's threads take turns
             optimize(given.pop("self"), given.pop("func"), **given)
+
+    def _open_database(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        from gpusched._study.storages import despite_races
+
+        despite_races(lambda: original(*args, **kwargs))
 
     def _ask(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self.asked = True

@@ -89,10 +89,7 @@ class ReplaySession(CommandSession):
         from gpusched._worker.seeds import apply_seeds, generators_of, note_generators, trial_seeds
         from gpusched._worker.work import perform
 
-        number, origin = (
-            self._trial.number,
-            self._run.trials[self._run.origin_of(self._trial.number)],
-        )
+        number = self._trial.number
         events = EventReader(self._folder.events).read()
         suggested = [e for e in events if isinstance(e, Suggested) and e.number == number]
         trial = scratch_trial(work.study, number, suggested)
@@ -104,7 +101,7 @@ class ReplaySession(CommandSession):
             ).to_text()
             say([f"Replaying trial {number} ({show_params(self._trial.params)})"])
             note_generators(generators_of(work.objective))
-            apply_seeds(trial_seeds(self._run.seeds_for(origin), origin.number))
+            apply_seeds(trial_seeds(*self._run.seeding_of(number)))
             work.objective = self._debugged(work.objective) if self._debug else work.objective
             outcome, _ = perform(work, trial)
         finally:

@@ -58,6 +58,7 @@ class TrialSummary:
     latest_value: float | None = None
     metrics: dict[str, float] | None = None
     feasible: bool = True
+    seeded_as: tuple[dict[str, int], int] | None = None
     node: str = ""  # this and the host are set only where several nodes are read as one
     host: str = ""
 
@@ -259,6 +260,7 @@ class RunSummary:
                     node.started.host,
                 )
             trial.replaces = getattr(event, "replaces", None)
+            trial.seeded_as = getattr(event, "seeded_as", None)
             if trial.replaces is None:
                 self.calls[-1].new_trials += 1
             elif trial.replaces in self.trials:
@@ -341,6 +343,11 @@ class RunSummary:
                 or (failed_too and trial.state == "FAIL")
             )
         ]
+
+    def seeding_of(self, number: int) -> tuple[dict[str, int], int]:
+        """The run's seeds and the trial number from which a trial's own seeds follow."""
+        origin = self.trials[self.origin_of(number)]
+        return origin.seeded_as or (self.seeds_for(origin), origin.number)
 
     def seeds_for(self, trial: TrialSummary) -> dict[str, int]:
         if trial.node:

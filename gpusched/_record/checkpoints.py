@@ -21,6 +21,27 @@ def prepare(folder: RunFolder, number: int, origin: int) -> None:
         folder.checkpoint(number).symlink_to(target)
 
 
+@contextmanager
+def filling(directory: Path) -> Iterator[Path]:
+    """A scratch folder, which takes the place of an empty or missing one if the block ends well."""
+    directory.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=directory.parent) as scratch:
+        (content := Path(scratch, directory.name)).mkdir()
+        yield content
+        discard(directory)  # of folders that hold no file
+        content.replace(directory)
+
+
+def copy(source: Path, target: Path) -> None:
+    with filling(target) as scratch:
+        partials = shutil.ignore_patterns(f"{PARTIAL}*")
+        shutil.copytree(source, scratch, symlinks=True, ignore=partials, dirs_exist_ok=True)
+
+
+def is_partial(name: str) -> bool:
+    return name.startswith(PARTIAL)
+
+
 def drop_partial(directory: Path) -> None:
     """Remove what an attempt was writing when it ended."""
     for partial in directory.glob(f"{PARTIAL}*"):

@@ -17,6 +17,7 @@ from gpusched._record import checkpoints
 from gpusched._scheduler.conversation import Conversation
 from gpusched._scheduler.resizer import Resizer
 from gpusched._scheduler.services import Services
+from gpusched._scheduler.takeover import fetch_checkpoint
 from gpusched._values.context import ELASTIC
 from gpusched._values.errors import one_line
 from gpusched._values.events import AttemptStarted, ResultReceived
@@ -58,6 +59,12 @@ class Attempt:
         services.pool.emit(
             AttemptStarted(self.number, self.index, self.lease.slot, self.lease.gpus)
         )
+        if self.index == 0:
+            with self._launching:
+                await fetch_checkpoint(services, self.number)
+            self._launching = anyio.CancelScope()
+            if self._halt:
+                self._launching.cancel()
         try:
             checkpoints.prepare(folder, self.number, summary.origin_of(self.number))
         except OSError as error:
@@ -89,6 +96,7 @@ class Attempt:
                 settings.grace,
                 self._time_allowed(),
                 announce_output=settings.stall_timeout is not None,
+                secrets=services.recorder.secrets.placeholders,
             )
             with self._launching:
                 self._process = await services.launcher.launch(order)

@@ -55,7 +55,7 @@ class Environments:
     ) -> Iterator[dict[str, str]]:
         """Its rendezvous port is no other attempt's while the block lasts."""
         folder, summary = self._recorder.folder, self._recorder.summary
-        trial, origin = summary.trials[number], summary.trials[summary.origin_of(number)]
+        trial = summary.trials[number]
         assignment = context.Assignment(
             number,
             attempt,
@@ -63,7 +63,7 @@ class Environments:
             str(folder.trial(number)),
             str(folder.checkpoint(number)),
             address,
-            trial_seeds(summary.seeds_for(origin), origin.number),
+            trial_seeds(*summary.seeding_of(number)),
             self._entry_script,
             settings.ddp,
             trial.step if len(trial.stretch) > 1 else None,

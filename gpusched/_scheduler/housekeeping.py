@@ -41,9 +41,11 @@ class CheckpointThinner:
         dropped = beyond_best(self._kept, keep, summary.calls[-1].started.directions)
         self._kept = [trial for trial in self._kept if trial.number not in dropped]
         for loser in dropped:
-            services.disk_thread.submit(
-                checkpoints.discard, services.recorder.folder.checkpoint(loser)
-            )
+            services.disk_thread.submit(self._discard, loser)
+
+    def _discard(self, number: int) -> None:
+        checkpoints.discard(self._services.recorder.folder.checkpoint(number))
+        self._services.uploads.finish(number)
 
 
 def _is_ranked(trial: TrialSummary) -> bool:

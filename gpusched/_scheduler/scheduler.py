@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 
 import anyio
@@ -12,6 +13,7 @@ from gpusched._logic import retry
 from gpusched._logic.demand import trials_to_come
 from gpusched._logic.diagnosis import signal_name
 from gpusched._logic.placement import Lease, Request
+from gpusched._logic.summary import UNFINISHED_CAUSES
 from gpusched._record.errorlog import append_error
 from gpusched._scheduler.attempt import Attempt
 from gpusched._scheduler.control import serve_control
@@ -64,6 +66,9 @@ class Scheduler:
         self.failures_in_a_row = failures_in_a_row
         self._thinner = CheckpointThinner(services)
         self._pool.on_fault, self._pool.on_give_up = self._gpu_failed, self._no_place_left
+        thread = services.study_thread
+        services.study.on_lost = lambda number: thread.mailbox.post(lambda: self._let_go(number))
+        services.uploads.on_first_upload = lambda n: thread.post(lambda: self._list_files(n))
 
     async def run(self) -> None:
         async with anyio.create_task_group() as background:
@@ -107,6 +112,7 @@ class Scheduler:
     def _halt_all(self, cause: Cause, message: str, *, at_once: bool = False) -> None:
         self.ending.halt = self.ending.halt or failure(cause, message)
         self._services.study.give_up()
+        self._services.uploads.hurry(at_once)
         for attempt in self._attempts.values():
             attempt.halt(cause, message, at_once=at_once)
         self._pool.changed.ring()
@@ -120,6 +126,10 @@ class Scheduler:
         self.ending.halt = self.ending.halt or failure("gpu-lost", str(error))
         self.ending.error = self.ending.error or error
         self._pool.changed.ring()
+
+    def _let_go(self, number: int) -> None:
+        if attempt := self._attempts.get(number):
+            attempt.halt("interrupted", "another node has taken it over", at_once=True)
 
     # ---- steering ----
 
@@ -158,7 +168,7 @@ class Scheduler:
                 return
             elif answer is Supply.SPENT:  # until the last trial ends, the budget can be raised
                 await (changed if spent else self._pool.changed.next_ring()).wait()
-            elif answer is Supply.LATER:
+            elif answer in (Supply.LATER, Supply.STANDBY):
                 await anyio.sleep(_ASK_AGAIN_SECONDS)
             else:
                 await changed.wait()
@@ -193,7 +203,7 @@ class Scheduler:
             raise
         except BaseException as error:
             self.fail(error)
-        self._study_is_spent = answer is Supply.SPENT
+        self._study_is_spent = answer in (Supply.SPENT, Supply.STANDBY)
         if not isinstance(answer, int):
             self._pool.give_back(lease)
         return answer
@@ -202,6 +212,8 @@ class Scheduler:
 
     async def _trial(self, number: int, lease: Lease) -> None:
         past: list[retry.PastAttempt] = []
+        uploads = self._services.uploads
+        uploads.follow(number)
         while True:
             attempt = Attempt(self._services, number, len(past), lease)
             outcome = await self._attempt(attempt)
@@ -223,6 +235,9 @@ class Scheduler:
                 outcome = self.ending.halt or outcome
                 break
             lease = again
+        uploads.finish(number)
+        if outcome.cause in UNFINISHED_CAUSES:  # once told, another node may run it again
+            await uploads.wait_for(number)
         await self._services.study_thread.call(self._tell, number, outcome)
         self._thinner.consider(number)
         self._open_trials -= 1
@@ -284,9 +299,14 @@ class Scheduler:
             self._waiting.remove(request)
             self._pool.changed.ring()
 
+    def _list_files(self, number: int) -> None:
+        with suppress(OSError):
+            self._services.study.attach(number, self._services.uploads.listings(number))
+
     def _tell(self, number: int, outcome: Outcome) -> None:
         """In the study's thread, where an error must be known before the next `ask`."""
         try:
+            self._list_files(number)
             self._services.study.tell(number, outcome)
         except BaseException as error:
             if isinstance(error, StorageFailed):

@@ -7,6 +7,7 @@ from gpusched._record.recorder import Recorder
 from gpusched._scheduler.environment import Environments
 from gpusched._scheduler.pool import Pool
 from gpusched._scheduler.threads import Helper
+from gpusched._scheduler.uploads import Uploads
 from gpusched._study.adapter import StudyAdapter
 from gpusched._values.settings import Settings
 
@@ -21,3 +22,4 @@ class Services:
     study: StudyAdapter
     study_thread: Helper
     disk_thread: Helper
+    uploads: Uploads

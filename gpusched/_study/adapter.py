@@ -4,7 +4,7 @@ import copy
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import optuna
@@ -20,15 +20,19 @@ from gpusched._study.exhaustive import (
     is_brute_force,
     is_exhaustive,
     supply,
-    took_no_point,
+    with_points,
+    with_points_kept,
 )
+from gpusched._study.fleet import Budget, Fleet
 from gpusched._study.heartbeat import Heartbeat
 from gpusched._study.ledger import Ledger
 from gpusched._study.mirror import Mirror
 from gpusched._study.patience import Patience, StorageFailed
-from gpusched._study.recovery import close_dead_runs_trials, recover
+from gpusched._study.recovery import recover
 from gpusched._study.requests import Requests
-from gpusched._study.watched import WatchedStorage, is_in_memory
+from gpusched._study.roster import Roster
+from gpusched._study.sqlite import is_private, is_sqlite, refuse_second_node
+from gpusched._study.watched import WatchedStorage, is_in_memory, storage_url
 from gpusched._values.errors import one_line
 from gpusched._values.events import Notice, StudyStopped, TrialQueued
 from gpusched._values.messages import Call, Reply, Report
@@ -58,7 +62,9 @@ class StudyAdapter:
         self._requests = Requests(study, recorder)
         self._patience = Patience(study._storage, recorder)
         self._mirror: Mirror | None = None
+        self._fleet: Fleet | None = None
         self._running: dict[int, optuna.Trial] = {}
+        self._attached: dict[int, set[str]] = {}
         self._redo: deque[FrozenTrial] = deque()
         self._last_served: int | None = None
         self._cleanup = ExitStack()
@@ -66,6 +72,9 @@ class StudyAdapter:
         self._stopped = False
         self.in_users_code = False
         self.size = 0
+        self.on_lost: Callable[[int], None] = lambda number: None
+        """Called in any thread with a running trial that another node has taken over."""
+        recorder.secrets.add_url(storage_url(study._storage) or "")
 
     def begin(self, resumed: bool) -> None:
         study, real = self._study, self._study._storage
@@ -80,15 +89,16 @@ class StudyAdapter:
         self._cleanup.callback(real.remove_session)
         study._thread_local.in_optimize_loop, study._stop_flag = True, False
         self._cleanup.callback(setattr, study._thread_local, "in_optimize_loop", False)
-        close_dead_runs_trials(self._ledger)
+        if not (self._mirror or is_private(real)):
+            self._join_fleet()
         if resumed:
-            with self._sampling():
+            with self._sampling(), self._fleet.alone() if self._fleet else nullcontext():
                 self._redo += recover(self._ledger, self._settings.rerun_failed)
             study._stop_flag = False
             study.sampler.reseed_rng()  # or a seeded one would suggest its first points again
-        trials = self._ledger.all_trials()
+        trials = self._fleet.look() if self._fleet else self._ledger.all_trials()
         self.size = len(trials)
-        if not resumed:
+        if not (resumed or self._fleet):
             self._redo += abandoned_grid_points(study, trials)
         for trial in trials:
             if trial.state == TrialState.WAITING:
@@ -97,6 +107,29 @@ class StudyAdapter:
         settings = self._settings
         self._bar = _ProgressBar(self._hooks.show_progress_bar, settings.n_trials, settings.timeout)
         self._cleanup.callback(self._bar.close)
+
+    def _join_fleet(self) -> None:
+        real, settings, ledger = self._storage.real, self._settings, self._ledger
+        roster = Roster(self._study, real, self._patience, ledger.node, settings.lease)
+        roster.on_buried = self._look_for_lost_trials
+        self._cleanup.callback(roster.leave)
+        roster.join()
+        has_total = settings.total_trials is not None
+        if is_sqlite(real):
+            refuse_second_node(roster, self._patience, self._recorder, has_total)
+        if has_total:
+            self._heartbeat.leave_leased_trials_alone()
+        self._fleet = Fleet(ledger, roster, self._running, self._redo)
+
+    def _look_for_lost_trials(self) -> None:
+        for number, trial in [*self._running.items()]:
+            with suppress(Exception):  # the result is refused in any case
+                if self._storage.real.get_trial(trial._trial_id).state.is_finished():
+                    self.on_lost(number)
+
+    def forebears(self, number: int) -> list[FrozenTrial]:
+        """From any thread: the trials whose place this one takes, the latest first."""
+        return self._fleet.forebears.get(number, []) if self._fleet else []
 
     def end(self) -> None:
         if self._mirror:
@@ -125,11 +158,17 @@ class StudyAdapter:
         """A new trial's number, or why there is none. Replacements come first and are free."""
         if not self.may_have_work(budget_left):
             return Supply.SPENT
+        course = self._recorder.summary.calls[-1].course  # a steered budget replaces the total
+        total = None if course and course.n_trials is not None else self._settings.total_trials
+        if self._fleet:
+            may_be_new = budget_left and not self._recorder.summary.calls[-1].stopped
+            budget = Budget(may_be_new, total, is_open=self._settings.n_trials is None)
+            with self._sampling():
+                answer = self._fleet.open_trial(budget, self._heartbeat.sweep)
+            return answer if isinstance(answer, Supply) else self._admit(answer)
         if self._redo:
             return self._admit(self._ledger.open_replacement(self._redo.popleft()))
         self._heartbeat.sweep()
-        course = self._recorder.summary.calls[-1].course  # a steered budget replaces the total
-        total = None if course and course.n_trials is not None else self._settings.total_trials
         if total is not None and marks.counted_trials(self._ledger.all_trials()) >= total:
             return Supply.SPENT
         if (state := supply(self._study, self._running.keys())) is not Supply.READY:
@@ -149,11 +188,16 @@ class StudyAdapter:
         if number != self._last_served:  # Optuna caches a thread's view of the study for one trial
             self._study._thread_local.cached_all_trials = None
             self._last_served = number
-        with self._users_code():
-            if call.method != "suggest":
-                return self._requests.answer(self._running[number], call)
-            with self._sampling():
-                return self._requests.answer(self._running[number], call)
+        with self._users_code(), self._suggesting() if call.method == "suggest" else nullcontext():
+            reply = self._requests.answer(self._running[number], call)
+        if self._fleet and not reply.ok:  # not the trial's fault, if it was taken from this node
+            self._look_for_lost_trials()
+        return reply
+
+    @contextmanager
+    def _suggesting(self) -> Iterator[None]:
+        with self._sampling(), self._fleet.drawing() if self._fleet else nullcontext():
+            yield
 
     def store_reports(self, number: int, reports: deque[Report]) -> None:
         """Takes some reports from the front. Optuna keeps the first value for a step."""
@@ -167,6 +211,14 @@ class StudyAdapter:
                 self._recorder.warn(f"A reported value was not stored: {one_line(error)}")
             reports.popleft()
 
+    def attach(self, number: int, attrs: dict[str, str]) -> None:
+        """System attributes that a running trial can do without."""
+        if trial := self._running.get(number):
+            for key in attrs.keys() - self._attached.get(number, set()):
+                with suppress(Exception):
+                    self._storage.set_trial_system_attr(trial._trial_id, key, attrs[key])
+                    self._attached.setdefault(number, set()).add(key)
+
     def tell(self, number: int, outcome: Outcome) -> None:
         trial, frozen = self._running[number], None
         # Plain Optuna would have ended here, so callbacks are not written for such a trial.
@@ -177,7 +229,10 @@ class StudyAdapter:
                     frozen = self._ledger.close(trial._trial_id, number, outcome)
             finally:
                 del self._running[number]
-        if frozen is None or outcome.cause in UNFINISHED_CAUSES:
+                self._attached.pop(number, None)
+                if self._fleet:
+                    self._fleet.wake()
+        if frozen is None or outcome.cause in UNFINISHED_CAUSES or marks.was_cut_short(frozen):
             return
         for callback in self._hooks.callbacks:
             with self._forgiving(unexpected), self._users_code():
@@ -191,11 +246,12 @@ class StudyAdapter:
             yield
             return
         stopped = self._study._stop_flag
-        self._storage.hidden = took_no_point if is_brute_force(self._study) else None
+        if is_brute_force(self._study):
+            self._storage.view = with_points_kept if self._fleet else with_points
         try:
             yield
         finally:
-            self._storage.hidden, self._study._stop_flag = None, stopped
+            self._storage.view, self._study._stop_flag = None, stopped
 
     @contextmanager
     def _users_code(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Looks into a storage from outside a run."""
 
-from gpusched._study.factory import open_storage
 from gpusched._study.marks import counted_trials
+from gpusched._study.storages import open_storage
 
 
 def trials_counted_in(place: str, study_name: str) -> int:

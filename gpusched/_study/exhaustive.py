@@ -1,5 +1,6 @@
 """Grid and brute-force samplers repeat points when they are asked for more than is left."""
 
+import copy
 import enum
 import math
 from collections.abc import Collection
@@ -8,15 +9,16 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution
-from optuna.samplers import BruteForceSampler, GridSampler
+from optuna.samplers import BruteForceSampler, GridSampler, QMCSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from gpusched._study.marks import was_cut_short
+from gpusched._study.marks import orphans, was_cut_short
 
 
 class Supply(enum.Enum):
     READY = enum.auto()
     LATER = enum.auto()  # it depends on what running trials do next
+    STANDBY = enum.auto()  # spent, unless another node dies
     SPENT = enum.auto()
 
 
@@ -35,6 +37,23 @@ def is_brute_force(study: optuna.Study) -> bool:
 def took_no_point(trial: FrozenTrial) -> bool:
     """The brute-force sampler would take what little such a trial has drawn for a whole point."""
     return was_cut_short(trial) or (trial.state == TrialState.FAIL and not trial.params)
+
+
+def draws_by_turns(study: optuna.Study) -> bool:
+    """Whether two nodes that asked the sampler at the same moment could get the same point."""
+    return isinstance(core_sampler(study), BruteForceSampler | QMCSampler)
+
+
+def with_points(trials: list[FrozenTrial]) -> list[FrozenTrial]:
+    return [trial for trial in trials if not took_no_point(trial)]
+
+
+def with_points_kept(trials: list[FrozenTrial]) -> list[FrozenTrial]:
+    """A trial that some node is going to run again keeps its point, as if it still ran."""
+    kept = {trial.number: copy.copy(trial) for trial in orphans(trials)}
+    for trial in kept.values():
+        trial.state = TrialState.RUNNING
+    return with_points([kept.get(trial.number, trial) for trial in trials])
 
 
 def abandoned_grid_points(study: optuna.Study, trials: list[FrozenTrial]) -> list[FrozenTrial]:
@@ -59,15 +78,17 @@ def grid_size(study: optuna.Study) -> int | None:
     return len(sampler._all_grids) if isinstance(sampler, GridSampler) else None
 
 
-def supply(study: optuna.Study, ours: Collection[int]) -> Supply:
-    """Whether the sampler has a point that no trial has taken. `ours` are running here."""
+def supply(
+    study: optuna.Study, ours: Collection[int], trials: list[FrozenTrial] | None = None
+) -> Supply:
+    """Whether the sampler has a point that no trial has taken. `ours` are known to be running."""
     if not is_exhaustive(study):
         return Supply.READY
-    trials = study.get_trials(deepcopy=False)
+    trials = study.get_trials(deepcopy=False) if trials is None else trials
     if any(trial.state == TrialState.WAITING for trial in trials):
         return Supply.READY
     if is_brute_force(study):
-        return _tree_supply([trial for trial in trials if not took_no_point(trial)], ours)
+        return _tree_supply(with_points(trials), ours)
     taken = {trial.system_attrs["grid_id"] for trial in _on_this_grid(study, trials)}
     if len(taken) < len(core_sampler(study)._all_grids):
         return Supply.READY

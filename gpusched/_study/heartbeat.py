@@ -9,6 +9,8 @@ from typing import Any
 import optuna
 from optuna.storages._heartbeat import is_heartbeat_enabled
 
+from gpusched._study.marks import node_of
+
 
 class Heartbeat:
     """Beats from a thread of its own, so that a slow sampler cannot make live trials look dead."""
@@ -29,6 +31,15 @@ class Heartbeat:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
                 optuna.storages.fail_stale_trials(self._study)
+
+    def leave_leased_trials_alone(self) -> None:
+        """A heartbeat is late after every outage of the database, but a lease outlasts one."""
+        storage: Any = self._study._storage
+        if self._enabled:
+            stale = storage._get_stale_trial_ids
+            storage._get_stale_trial_ids = lambda study_id: [
+                trial_id for trial_id in stale(study_id) if not node_of(storage.get_trial(trial_id))
+            ]
 
     def record(self, trial_ids: list[int]) -> None:
         for trial_id in trial_ids if self._enabled else ():

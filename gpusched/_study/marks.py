@@ -1,48 +1,99 @@
-"""The system attributes that gpusched puts on trials. They are part of the stored format."""
+"""The system attributes that gpusched puts on trials and studies: part of the stored format."""
 
+import hashlib
 import os
 import socket
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
 from gpusched._logic.summary import UNFINISHED_CAUSES
+from gpusched._record.folder import RunFolder
 from gpusched._worker.tree import start_time
 
 OWNER = "gpusched:owner"
 CAUSE = "gpusched:cause"
 REPLACES = "gpusched:replaces"
+SURPLUS = "gpusched:surplus"  # it was made in vain, and nothing has to take its place
+# On the study, each followed by a node's name.
+LEASE = "gpusched:lease:"
+TURN = "gpusched:turn:"
+
+
+@cache
+def _machine() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
 
 
 def _pid_space() -> str:
     """Equal only where a pid means the same process: one boot of one machine, one container."""
     with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+        return f"{_machine()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()
 
 
-def owner_mark(run_id: str) -> dict[str, Any]:
-    pid = os.getpid()
-    return {"run": run_id, "space": _pid_space(), "pid": pid, "since": start_time(pid)}
+def process_mark() -> dict[str, Any]:
+    pid, host = os.getpid(), socket.gethostname()
+    return {"space": _pid_space(), "pid": pid, "since": start_time(pid), "host": host}
+
+
+def owner_mark(run_id: str, folder: RunFolder, seeds: dict[str, int]) -> dict[str, Any]:
+    """A node is one process at work on one run."""
+    mark = process_mark() | {"run": run_id}
+    node = hashlib.sha256(repr(mark).encode()).hexdigest()[:12]
+    places = {"folder": str(folder.path), "log": str(folder.events)}
+    return mark | {"node": node, "seeds": seeds} | places
+
+
+def owner_of(trial: FrozenTrial) -> dict[str, Any]:
+    owner: dict[str, Any] = trial.system_attrs.get(OWNER, {})
+    return owner
 
 
 def run_of(trial: FrozenTrial) -> str | None:
-    run: str | None = trial.system_attrs.get(OWNER, {}).get("run")
-    return run
+    return owner_of(trial).get("run")
+
+
+def node_of(trial: FrozenTrial) -> str | None:
+    """None for the trial of a worker that holds no lease."""
+    return owner_of(trial).get("node")
+
+
+def host_of(trial: FrozenTrial) -> str:
+    return str(owner_of(trial).get("host", "another node"))
+
+
+def is_from_another_process(trial: FrozenTrial) -> bool:
+    owner = owner_of(trial)
+    return bool(owner) and not (owner["pid"] == os.getpid() and can_see_process(owner))
+
+
+def is_this_machine(mark: Mapping[str, Any]) -> bool:
+    return bool(mark["space"].split()[0] == _machine())
+
+
+def can_see_process(mark: Mapping[str, Any]) -> bool:
+    return mark.get("space") == _pid_space()
 
 
 def owner_is_dead(trial: FrozenTrial) -> bool:
+    return process_is_dead(owner_of(trial))
+
+
+def process_is_dead(mark: Mapping[str, Any] | None) -> bool:
     """True only where that is certain."""
-    owner = trial.system_attrs.get(OWNER)
-    if not owner or owner.get("space") != _pid_space():
+    if not mark or not can_see_process(mark):
         return False
-    if os.path.exists(f"/proc/{owner['pid']}"):
-        return bool(start_time(owner["pid"]) != owner["since"])
+    if os.path.exists(f"/proc/{mark['pid']}"):
+        return bool(start_time(mark["pid"]) != mark["since"])
     try:
-        os.kill(owner["pid"], 0)  # /proc may hide other users' processes; this sends nothing
+        os.kill(mark["pid"], 0)  # /proc may hide other users' processes; this sends nothing
     except OSError as error:
         return isinstance(error, ProcessLookupError)
     return False
@@ -61,3 +112,24 @@ def counted_trials(trials: list[FrozenTrial]) -> int:
         and trial.number not in replaced
         for trial in trials
     )
+
+
+def replaced_numbers(trials: list[FrozenTrial]) -> set[int]:
+    """By gpusched, or by Optuna's callback for retries."""
+    retried = {number for t in trials for number in t.system_attrs.get("retry_history", ())}
+    return retried | {t.system_attrs[REPLACES] for t in trials if REPLACES in t.system_attrs}
+
+
+def orphans(trials: list[FrozenTrial]) -> list[FrozenTrial]:
+    """Those that were cut short, and have yet to be run again."""
+    cut_short = [t for t in trials if was_cut_short(t) and SURPLUS not in t.system_attrs]
+    replaced = replaced_numbers(trials) if cut_short else set()
+    return [trial for trial in cut_short if trial.number not in replaced]
+
+
+def lineage(trial: FrozenTrial, trials: list[FrozenTrial]) -> list[FrozenTrial]:
+    """The trial, the one that it replaced, and so on."""
+    line = [trial]
+    while 0 <= (number := line[-1].system_attrs.get(REPLACES, -1)) < line[-1].number:
+        line.append(trials[number])
+    return line

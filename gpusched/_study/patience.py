@@ -1,7 +1,9 @@
 """Waits out a database that is locked or out of reach."""
 
+import math
 import re
 import threading
+import time
 from typing import Any
 
 from optuna.storages import BaseStorage
@@ -12,6 +14,8 @@ from gpusched._values.events import Waiting
 
 _PASSING = ("OperationalError", "InterfaceError", "TimeoutError", "ConnectionError")
 _LASTING = re.compile(r"no such (table|column)|disk is full|No space left|readonly|malformed")
+# The proxy is away, or its database is: of that, only the text comes through.
+_PASSING_BEHIND_PROXY = re.compile(r"StatusCode.UNAVAILABLE|OperationalError|during the commit")
 _LONGEST_PAUSE = 5.0
 
 
@@ -30,6 +34,8 @@ def _is_passing(error: BaseException | None) -> bool:
     while error is not None:
         if any(kind.__name__ in _PASSING for kind in type(error).__mro__):
             return not _LASTING.search(str(error))
+        if any(kind.__name__ == "RpcError" for kind in type(error).__mro__):
+            return bool(_PASSING_BEHIND_PROXY.search(str(error)))
         error = error.__cause__
     return False
 
@@ -41,10 +47,21 @@ class Patience:
         self._storage, self._recorder = storage, recorder
         self._giving_up = threading.Event()
         self._given_up: str | None = None
+        self._last_chance = math.inf
 
     def give_up(self) -> None:
         """The run is being stopped: after one more failure, try no further."""
+        self._last_chance = min(self._last_chance, time.monotonic() + 1)
         self._giving_up.set()
+
+    def wait(self, seconds: float, reason: str) -> None:
+        """For something other than the storage itself, which is given up after a short while."""
+        if not self._giving_up.is_set():
+            self._giving_up.wait(seconds)
+        elif time.monotonic() < self._last_chance:
+            time.sleep(seconds)
+        else:
+            raise StorageFailed(f"The study's storage is not available: {reason}")
 
     def __call__(self, method: str, *args: object, **kwargs: object) -> Any:
         pause, waited = 0.1, False

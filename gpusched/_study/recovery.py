@@ -11,21 +11,10 @@ from gpusched._record.eventlog import EventReader
 from gpusched._study import marks
 from gpusched._study.ledger import Ledger
 from gpusched._study.watched import is_in_memory
-from gpusched._values.events import AttemptEnded, Notice, Reported, TrialStarted
+from gpusched._values.events import AttemptEnded, Reported, TrialStarted
 from gpusched._values.outcome import Outcome, failure
-from gpusched._values.units import counted
 
 _KILLED = failure("interrupted", "its scheduler was killed")
-
-
-def close_dead_runs_trials(ledger: Ledger) -> None:
-    running = ledger.study.get_trials(deepcopy=False, states=(TrialState.RUNNING,))
-    dead = [t for t in running if marks.run_of(t) != ledger.run_id and marks.owner_is_dead(t)]
-    for trial in dead:
-        ledger.abandon(trial._trial_id, "interrupted")
-    if dead:
-        text = f"Marked {counted(len(dead), 'trial')} as failed that a killed run left running."
-        ledger.recorder.write(Notice(text))
 
 
 def recover(ledger: Ledger, rerun_failed: bool) -> list[FrozenTrial]:
@@ -43,8 +32,7 @@ def recover(ledger: Ledger, rerun_failed: bool) -> list[FrozenTrial]:
         if frozen.number in summary.trials:
             _settle(ledger, frozen)
     trials = ledger.all_trials()
-    retried = {number for t in trials for number in t.system_attrs.get("retry_history", ())}
-    retried |= {trial.system_attrs.get(marks.REPLACES) for trial in trials}  # by another run
+    retried = marks.replaced_numbers(trials)  # by another run
     again = summary.to_run_again(summary.calls[-1].started.call, rerun_failed)
     return [trials[trial.number] for trial in again if trial.number not in retried]
 
@@ -93,11 +81,14 @@ def _store_reports(ledger: Ledger, frozen: FrozenTrial) -> None:
 def _store_copy(ledger: Ledger, frozen: FrozenTrial, outcome: Outcome) -> None:
     """Another worker failed the trial before its result was stored; it cannot be reopened."""
     ledger.note_finished(frozen, _KILLED)
+    if frozen.number in marks.replaced_numbers(ledger.all_trials()):
+        return  # another node runs it again, and there must be only one result
     storage = ledger.study._storage
     copy: optuna.Trial = ledger.open_replacement(frozen)
     for name, distribution in frozen.distributions.items():
         value = distribution.to_internal_repr(frozen.params[name])
-        storage.set_trial_param(copy._trial_id, name, value, distribution)
+        if name not in copy.params:
+            storage.set_trial_param(copy._trial_id, name, value, distribution)
     for step, value in frozen.intermediate_values.items():
         storage.set_trial_intermediate_value(copy._trial_id, step, value)
     ledger.close(copy._trial_id, copy.number, outcome)

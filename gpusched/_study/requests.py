@@ -60,7 +60,7 @@ class Requests:
     def _suggest(self, trial: optuna.Trial, name: str, distribution: BaseDistribution) -> object:
         if objects := has_objects(distribution):
             distribution = self._own_objects(trial, name, distribution)
-        is_new = name not in trial._cached_frozen_trial.params
+        is_new = str(name) not in self._recorder.summary.trials[trial.number].params
         value = trial._suggest(name, distribution)
         by_place = objects and not is_plain(value)
         index = int(distribution.to_internal_repr(value)) if by_place else None

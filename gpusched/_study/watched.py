@@ -19,7 +19,7 @@ class WatchedStorage:
 
     def __init__(self, storage: BaseStorage, interceptor: Interceptor) -> None:
         self.real = storage
-        self.hidden: Callable[[FrozenTrial], bool] | None = None
+        self.view: Callable[[list[FrozenTrial]], list[FrozenTrial]] | None = None
         self.every_trial = partial(interceptor, "get_all_trials")
         for name in (STORAGE_METHODS - {"get_all_trials"}) | {"_get_stale_trial_ids"}:
             if hasattr(storage, name):
@@ -27,7 +27,7 @@ class WatchedStorage:
 
     def get_all_trials(self, *args: object, **kwargs: object) -> list[FrozenTrial]:
         trials: list[FrozenTrial] = self.every_trial(*args, **kwargs)
-        return [trial for trial in trials if not self.hidden(trial)] if self.hidden else trials
+        return self.view(trials) if self.view else trials
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -44,10 +44,16 @@ def is_in_memory(storage: object) -> bool:
     return isinstance(storage, InMemoryStorage)
 
 
+def storage_url(storage: object) -> str | None:
+    """With its password."""
+    url: str | None = getattr(getattr(storage, "_backend", storage), "url", None)
+    return url
+
+
 def storage_label(storage: object) -> str | None:
     """Where a study is kept, without a password. None for memory."""
     if is_in_memory(storage):
         return None
     backend = getattr(storage, "_backend", storage)
-    place = getattr(backend, "url", None) or getattr(backend, "_file_path", None)
+    place = storage_url(storage) or getattr(backend, "_file_path", None)
     return hide_url_passwords(str(place or type(backend).__name__))

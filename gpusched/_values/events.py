@@ -110,6 +110,7 @@ class TrialQueued(_Event):
 class TrialStarted(_Event):
     number: int
     replaces: int | None = None
+    seeded_as: tuple[dict[str, int], int] | None = None  # its first forebear's seeds and number
 
 
 class AttemptStarted(_Event):

@@ -82,6 +82,7 @@ class Launch(_Message):
     grace: float
     timeout: float | None
     announce_output: bool
+    secrets: dict[str, str] = {}  # with their placeholders; the storage's is in no variable
 
 
 class Started(_Message):

@@ -2,16 +2,20 @@
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from gpusched._values.errors import SetupError
 from gpusched._values.units import GpuChoice, parse_count, parse_duration, parse_gpus, parse_size
 from gpusched._values.width import ONE_GPU, Width, parse_width
+
+if TYPE_CHECKING:
+    from optuna.artifacts._protocol import ArtifactStore
 
 MAX_SLOTS = 1024
 BUDGET = ("n_trials", "total_trials", "timeout")
@@ -45,6 +49,8 @@ class Options(TypedDict, total=False):
     start_method: StartMethod
     seed: int | None
     run_dir: str | os.PathLike[str] | None
+    lease: Duration
+    artifacts: "str | os.PathLike[str] | ArtifactStore | None"
     quiet: bool
     show_output: bool
     tensorboard: bool
@@ -71,6 +77,22 @@ def _folder(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
         raise ValueError("is not a folder's path")
     return Path(value).expanduser().absolute()
+
+
+def _artifact_store(value: object) -> object:
+    if all(hasattr(value, method) for method in ("open_reader", "write", "remove")):
+        return value
+    if not (isinstance(value, str) and "://" in value):
+        return _folder(value)
+    if not re.fullmatch(r"s3://[\w.-]+(/.*)?", value):
+        raise ValueError("is neither a folder nor s3://BUCKET/PREFIX")
+    return value
+
+
+def _lease(value: object) -> float:
+    if (seconds := parse_duration(value)) < 1:
+        raise ValueError("is shorter than a second")
+    return seconds
 
 
 def _switch(value: object) -> bool:
@@ -175,6 +197,12 @@ class Settings:
         "Seed for the sampler and for the trials' random numbers.")
     run_dir: Path | None = _setting(
         None, _folder, "--dir", "DIR", "Run folder (default gpusched-runs/NAME-TIME).")
+    lease: float = _setting(
+        30.0, _lease, "--lease", "TIME",
+        "Other nodes take this one for dead after so long a silence (default 30s).")
+    artifacts: object = _setting(
+        None, _artifact_store, "--artifacts", "PLACE",
+        "Also keep logs and checkpoints in a folder, or in s3://BUCKET/PREFIX.")
     quiet: bool = _setting(
         False, _switch, "--quiet", "", "Show only warnings, failures and the closing summary.")
     show_output: bool = _setting(

@@ -68,19 +68,25 @@ class Secrets:
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = dict(environment)
-        found = {}
+        self.placeholders: dict[str, str] = {}
         for name, value in environment.items():
-            if _SECRET_NAME.search(name) and not value.startswith("/"):
-                found[value] = f"[secret:{name}]"
-            elif url := _URL_PASSWORD.search(value):
-                password = url[2] or url[4]
-                found[password] = found[unquote(password)] = HIDDEN_PASSWORD
-                found[value] = hide_url_passwords(value)  # a short one is known by its place
-        self.placeholders = {
-            value: found[value]
-            for value in sorted(found, key=len, reverse=True)
-            if len(value) >= _SHORTEST_SECRET
-        }
+            if not _SECRET_NAME.search(name) or value.startswith("/"):
+                self.add_url(value)
+            elif len(value) >= _SHORTEST_SECRET:
+                self.add({value: f"[secret:{name}]"})
+
+    def add(self, placeholders: Mapping[str, str]) -> None:
+        found = {**self.placeholders, **placeholders}
+        self.placeholders = {value: found[value] for value in sorted(found, key=len, reverse=True)}
+
+    def add_url(self, text: str) -> None:
+        """A short password is known only by what stands around it."""
+        if (url := _URL_PASSWORD.search(text)) and not lacks_password(text):
+            password, end = url[2] or url[4], "@" if url[2] else ""
+            forms = {password, unquote(password)}
+            self.add({form: HIDDEN_PASSWORD for form in forms if len(form) >= _SHORTEST_SECRET})
+            if len(password) < _SHORTEST_SECRET:
+                self.add({url[0] + end: (url[1] or url[3]) + HIDDEN_PASSWORD + end})
 
     def hide(self, value: Any) -> Any:
         """Text, or JSON-like data, with a placeholder for each secret."""

@@ -54,6 +54,7 @@ class Keeper:
         trial.wire.send(self._launch)
         deadline = time.monotonic() + (self._launch.timeout or math.inf)
         self._tell(Started(self._pid, deadline))
+        secrets.add(self._launch.secrets)
         self._log = OutputLog(self._launch.output_path, self._launch.log_limit, secrets)
         survivors = self._watch(deadline)
         os.set_blocking(self._output, False)

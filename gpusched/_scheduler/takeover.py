@@ -1,0 +1,75 @@
+"""Brings a trial that another node began its checkpoint."""
+
+from contextlib import closing
+from pathlib import Path
+
+import anyio
+from optuna.trial import FrozenTrial
+
+from gpusched._record import archives, checkpoints
+from gpusched._record.folder import RunFolder
+from gpusched._record.recorder import Recorder
+from gpusched._scheduler.services import Services
+from gpusched._study import marks
+from gpusched._study.artifacts import CHECKPOINT, Artifacts
+from gpusched._values.errors import one_line
+
+_PAUSES = (1, 2, 4, 8, 15, None)
+
+
+async def fetch_checkpoint(services: Services, number: int) -> None:
+    """A copy, not a link: a node that only seemed dead may still write to its own."""
+    recorder = services.recorder
+    origin = recorder.summary.trials[recorder.summary.origin_of(number)]
+    target = recorder.folder.checkpoint(origin.number)
+    if origin.replaces is None or archives.fingerprint(target):
+        return
+    work = (services.study.forebears(number), target, services.uploads.store, recorder)
+    for pause in _PAUSES:
+        try:
+            await anyio.to_thread.run_sync(_fetch, *work, abandon_on_cancel=True)
+            return
+        except Exception as error:
+            then = "Trying again." if pause else f"Trial {number} starts without it."
+            recorder.warn(
+                f"The checkpoint of trial {origin.replaces} cannot be fetched "
+                f"({one_line(error)}). {then}"
+            )
+            await anyio.sleep(pause or 0)
+
+
+def _fetch(
+    forebears: list[FrozenTrial], target: Path, store: Artifacts | None, recorder: Recorder
+) -> None:
+    """The latest that has one: a node may have died before it had fetched its own."""
+    for old in forebears:
+        folders = _folders_of(old, recorder.folder)
+        if source := next(filter(archives.fingerprint, folders), None):
+            checkpoints.copy(source, target)
+            return
+        if store and (packed := store.open(str(marks.run_of(old)), old.number, CHECKPOINT)):
+            with closing(packed), checkpoints.filling(target) as scratch:
+                left_out = archives.unpack(packed, scratch)
+            if left_out:
+                recorder.warn(
+                    f"Left out of trial {old.number}'s checkpoint, as no plain file within its "
+                    f"folder: {', '.join(left_out[:10])}."
+                )
+            return
+        if not (folders or store):
+            recorder.warn(
+                f"The run folder of {marks.host_of(old)} cannot be read here, so the checkpoints "
+                "made there are out of reach. Use a shared file system, or --artifacts."
+            )
+
+
+def _folders_of(old: FrozenTrial, own: RunFolder) -> list[Path]:
+    """Where the trial's checkpoint is on this machine."""
+    owner, runs = marks.owner_of(old), [own]
+    try:  # the same path on another machine's disk may hold quite another run
+        with open(owner["log"], "rb") as log:
+            if owner["run"].encode() in log.readline():
+                runs.append(RunFolder(Path(owner["folder"])))
+    except (KeyError, OSError):
+        pass
+    return [run.checkpoint(old.number) for run in runs if run.trial(old.number).is_dir()]

@@ -1,0 +1,207 @@
+"""Shares a study's budget, grid and unfinished trials with the other nodes on its storage."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from gpusched._study import marks
+from gpusched._study.exhaustive import Supply, draws_by_turns, grid_size, is_exhaustive, supply
+from gpusched._study.ledger import Ledger
+from gpusched._study.roster import Roster
+from gpusched._study.seeding import branch_off
+from gpusched._values.events import Notice
+from gpusched._values.outcome import failure
+from gpusched._values.units import counted
+
+_SHORTEST_REST, _LONGEST_REST = 0.2, 5.0
+_REST_PER_LOOK = 20  # so that waiting nodes leave the storage to the working ones
+_SURPLUS = failure("interrupted", "another node took its place while this one was out of reach")
+
+Plan = FrozenTrial | Supply
+"""A trial to replace, READY for a new one, or why there is neither."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    left: bool  # of this run's own
+    total: int | None
+    is_open: bool  # this run has no number of trials of its own
+
+
+class Fleet:
+    def __init__(
+        self,
+        ledger: Ledger,
+        roster: Roster,
+        running: dict[int, optuna.Trial],
+        redo: deque[FrozenTrial],
+    ) -> None:
+        self._ledger, self._roster, self._running, self._redo = ledger, roster, running, redo
+        self._study, self._recorder = ledger.study, ledger.recorder
+        self._rests_until: float | None = None
+        self._rests_for = Supply.LATER
+        self._has_drawn = False
+        self.forebears: dict[int, list[FrozenTrial]] = {}  # of each replacement, the latest first
+
+    def open_trial(self, budget: Budget, sweep: Callable[[], None]) -> optuna.Trial | Supply:
+        if self._rests_until is not None and time.monotonic() < self._rests_until:
+            return self._rests_for
+        began = time.monotonic()
+        sweep()
+        # A node that had nothing to do looks first, and so writes nothing while it waits.
+        plan = Supply.READY if self._rests_until is None else self._plan(self.look(), budget)
+        answer = self._take_turn(budget) if _is_work(plan) else plan
+        assert not isinstance(answer, FrozenTrial)
+        self._rests_until = None
+        if answer is Supply.LATER or answer is Supply.STANDBY:
+            self._rests_for = answer
+            rest = max(_SHORTEST_REST, _REST_PER_LOOK * (time.monotonic() - began))
+            self._rests_until = time.monotonic() + min(rest, _LONGEST_REST)
+        elif isinstance(answer, optuna.Trial) and not self._has_drawn:
+            self._has_drawn = True
+            if any(map(self._is_anothers, self._ledger.all_trials())):
+                branch_off(self._study.sampler, answer.number)
+        return answer
+
+    def wake(self) -> None:
+        """Something has happened here that may change what there is to do."""
+        if self._rests_until is not None:
+            self._rests_until = 0.0
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._roster.turn():
+            self._roster.wait_until_alone()
+            yield
+
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        """Around a suggestion."""
+        if draws_by_turns(self._study):
+            with self.alone():
+                yield
+            self.wake()
+        else:
+            yield
+
+    def _take_turn(self, budget: Budget) -> optuna.Trial | Supply:
+        """Nodes start trials side by side for as long as the budget has room for them all."""
+        roster, exhaustive = self._roster, is_exhaustive(self._study)
+        with roster.turn():
+            if exhaustive:
+                roster.wait_until_alone()
+            rivals = None if budget.total is None or exhaustive else len(roster.announce())
+            plan = self._plan(trials := self.look(), budget)
+            is_contested = isinstance(plan, FrozenTrial) or _room(trials, budget) <= (rivals or 0)
+            if _is_work(plan) and is_contested and not exhaustive and rivals != 0:
+                roster.wait_until_alone()
+                plan = self._plan(trials := self.look(), budget)
+            if isinstance(plan, FrozenTrial):
+                trial = self._replace(plan, trials)
+            elif plan is Supply.READY:
+                trial = self._ledger.open_new(any(t.state == TrialState.WAITING for t in trials))
+            else:
+                return plan
+        if self._is_surplus(trial.number, plan, trials, budget):
+            with suppress(RuntimeError):  # failed already, along with the node's other trials
+                self._study._storage.set_trial_system_attr(trial._trial_id, marks.SURPLUS, True)
+            self._ledger.close(trial._trial_id, trial.number, _SURPLUS)
+            return Supply.LATER
+        return trial
+
+    def _plan(self, trials: list[FrozenTrial], budget: Budget) -> Plan:
+        has_room, replaced = _room(trials, budget) > 0, marks.replaced_numbers(trials)
+        while self._redo:
+            old = self._redo[0]
+            is_due = old.number not in replaced and marks.SURPLUS not in old.system_attrs
+            if is_due and (has_room or not marks.was_cut_short(old)):
+                return old
+            self._redo.popleft()
+        if not budget.left:
+            return Supply.SPENT
+        shares_budget = budget.total is not None or is_exhaustive(self._study)
+        for orphan in marks.orphans(trials) if has_room else ():
+            if shares_budget or budget.is_open or marks.node_of(orphan) in self._roster.met:
+                return orphan
+        leased = {t.number for t in trials if t.state == TrialState.RUNNING and marks.node_of(t)}
+        state = supply(self._study, leased, trials) if has_room else Supply.SPENT
+        if state is Supply.LATER and grid_size(self._study) and not self._running:
+            state = Supply.SPENT
+        if state is Supply.SPENT and leased - self._running.keys():
+            if not self._running:
+                text = "No trial is left to start. This node stays in case another one dies."
+                self._recorder.write(Notice(text))
+            return Supply.STANDBY
+        if state is Supply.SPENT and has_room:
+            self._recorder.write(Notice("Every point of the search space has been tried."))
+        return state
+
+    def _replace(self, old: FrozenTrial, trials: list[FrozenTrial]) -> optuna.Trial:
+        forebears = marks.lineage(old, trials)
+        trial = self._ledger.open_replacement(old, forebears[-1])
+        self.forebears[trial.number] = forebears
+        if marks.run_of(old) != self._ledger.run_id:
+            text = f"Trial {trial.number} takes over trial {old.number} from {marks.host_of(old)}."
+            self._recorder.write(Notice(text))
+        return trial
+
+    def _is_surplus(self, number: int, plan: Plan, seen: list[FrozenTrial], budget: Budget) -> bool:
+        """A node that was frozen in its turn acts on what it saw before the others went on."""
+        unseen, has_grid = number - len(seen), grid_size(self._study) is not None
+        is_new = plan is Supply.READY
+        if unseen <= 0 or (is_new and not has_grid and unseen < _room(seen, budget)):
+            return False
+        earlier = self._ledger.all_trials()[:number]
+        if isinstance(plan, FrozenTrial):
+            return plan.number in marks.replaced_numbers(earlier)
+        no_point = has_grid and supply(self._study, (), earlier) is Supply.SPENT
+        return no_point or _room(earlier, budget) <= 0
+
+    def look(self) -> list[FrozenTrial]:
+        """The study's trials, after those of dead nodes have been failed."""
+        trials = self._ledger.all_trials()
+        running = [t for t in trials if t.state == TrialState.RUNNING]
+        others = [t for t in running if t.number not in self._running]
+        # Any of this node's own was made by a call whose answer was lost on the way.
+        strays = [t for t in others if marks.node_of(t) == self._roster.node]
+        dead = self._left_by_the_dead([t for t in others if marks.node_of(t) != self._roster.node])
+        for trial in [*strays, *dead]:
+            self._ledger.abandon(trial._trial_id, "interrupted")
+        for node in filter(None, set(map(marks.node_of, dead))):
+            self._roster.bury(node)
+        if dead:
+            numbers = ", ".join(str(trial.number) for trial in dead)
+            hosts = ", ".join(sorted(set(map(marks.host_of, dead))))
+            text = f"Marked {counted(len(dead), 'trial')} as failed that a dead run on {hosts}"
+            self._recorder.write(Notice(f"{text} left running: {numbers}."))
+        return self._ledger.all_trials() if strays or dead else trials
+
+    def _left_by_the_dead(self, trials: list[FrozenTrial]) -> list[FrozenTrial]:
+        silent = self._roster.dead_among(set(filter(None, map(marks.node_of, trials))))
+        owners = {marks.node_of(t): t for t in trials}
+        gone = silent | {node for node, t in owners.items() if node and marks.owner_is_dead(t)}
+        return [
+            trial
+            for trial in trials
+            if (node in gone if (node := marks.node_of(trial)) else marks.owner_is_dead(trial))
+        ]
+
+    def _is_anothers(self, trial: FrozenTrial) -> bool:
+        if trial.state == TrialState.RUNNING and marks.node_of(trial) != self._roster.node:
+            # An enqueued trial gets its owner's mark a moment after it has been taken.
+            return not trial.system_attrs.keys().isdisjoint((marks.OWNER, "fixed_params"))
+        return marks.is_from_another_process(trial)
+
+
+def _room(trials: list[FrozenTrial], budget: Budget) -> float:
+    return math.inf if budget.total is None else budget.total - marks.counted_trials(trials)
+
+
+def _is_work(plan: Plan) -> bool:
+    return isinstance(plan, FrozenTrial) or plan is Supply.READY

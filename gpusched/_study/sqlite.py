@@ -1,0 +1,57 @@
+"""Keeps a second node off a study in SQLite."""
+
+import socket
+
+from optuna.storages import BaseStorage
+
+from gpusched._logic.leases import Beat
+from gpusched._record.recorder import Recorder
+from gpusched._study import marks
+from gpusched._study.patience import Patience
+from gpusched._study.roster import Roster
+from gpusched._study.watched import storage_url
+from gpusched._values.errors import SetupError
+from gpusched._values.events import Notice
+
+
+def is_sqlite(storage: BaseStorage) -> bool:
+    return (storage_url(storage) or "").startswith("sqlite")
+
+
+def is_private(storage: BaseStorage) -> bool:
+    """A database in memory, which no other process can reach, nor any other thread."""
+    url = storage_url(storage) or ""
+    return is_sqlite(storage) and (":memory:" in url or url.partition("?")[0].endswith("//"))
+
+
+def refuse_second_node(
+    roster: Roster, patience: Patience, recorder: Recorder, has_total: bool
+) -> None:
+    """Runs on one machine that each have a budget of their own may share the file."""
+    with roster.turn():
+        roster.wait_until_alone()
+        for node, beat in roster.beats().items():
+            if node == roster.node or not beat or not beat.get("admitted"):
+                continue
+            is_barred = has_total or not marks.is_this_machine(beat)
+            if is_barred and _is_alive(node, beat, roster, patience, recorder):
+                raise SetupError(
+                    f"A run on {beat['host']} (process {beat['pid']}) is working on this study, "
+                    f"and one on {socket.gethostname()} cannot join it: SQLite is for one node. "
+                    "Its locks do not hold on network file systems, and it cannot lock a row, so "
+                    "nodes could take the same trial or damage the file. Use PostgreSQL, or a "
+                    "journal file (--storage study.journal)."
+                )
+        roster.declare(admitted=True)
+
+
+def _is_alive(node: str, first: Beat, roster: Roster, patience: Patience, out: Recorder) -> bool:
+    latest = first
+    while latest and not roster.is_dead(node, latest):
+        if latest != first or marks.can_see_process(latest):
+            return True
+        out.write(Notice(f"Waiting to hear whether the run on {latest['host']} is still alive."))
+        patience.wait(0.2, "another run may be using it")
+        latest = roster.beats().get(node)
+    roster.bury(node)
+    return False

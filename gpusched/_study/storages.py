@@ -1,0 +1,111 @@
+"""Opens a storage from what is typed, at the same moment as other nodes do."""
+
+import importlib.util
+import inspect
+import os
+import random
+import re
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import optuna
+from optuna.storages import BaseStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileSymlinkLock
+
+from gpusched._values.errors import SetupError, one_line
+from gpusched._values.text import Secrets
+
+T = TypeVar("T")
+
+_LOST_A_RACE = re.compile(r"already exists|duplicate (key|entry)|unique constraint|deadlock", re.I)
+_TRIES = 20
+_STALE_LOCK_SECONDS = 10
+# Without these, a server that has vanished holds up a call for a quarter of an hour or more.
+_LIBPQ_LIMITS = {"connect_timeout": 20, "keepalives_idle": 20, "tcp_user_timeout": 60_000}
+
+
+class _JournalLock(JournalFileSymlinkLock):
+    def __init__(self, path: str) -> None:
+        can_expire = "grace_period" in inspect.signature(JournalFileSymlinkLock).parameters
+        keywords = {"grace_period": _STALE_LOCK_SECONDS} if can_expire else {}
+        super().__init__(os.path.abspath(path), **keywords)  # a relative link would dangle
+
+    def release(self) -> None:
+        with suppress(RuntimeError):  # taken from a frozen node, whose line is written all the same
+            super().release()
+
+
+def open_storage(place: str) -> BaseStorage:
+    """A database URL, the address of a gRPC proxy, or the path of a journal file."""
+    try:
+        if place.startswith("grpc://"):
+            return _proxy(place)
+        if "://" in place:
+            return optuna.storages.get_storage(despite_races(lambda: _database(place)))
+        path = os.path.abspath(place)
+        _mend_journal(path)
+        return optuna.storages.JournalStorage(JournalFileBackend(path, _JournalLock(path)))
+    except Exception as error:
+        while isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        message = f"The storage {place} cannot be opened: {one_line(error)}"
+        raise SetupError(Secrets({"url": place}).hide(message)) from None
+
+
+def despite_races(open_database: Callable[[], T]) -> T:
+    """Optuna looks for its tables and then makes them, so all nodes but one may fail at first."""
+    for _ in range(_TRIES - 1):
+        try:
+            return open_database()
+        except Exception as error:
+            if not _LOST_A_RACE.search(f"{error} {error.__cause__}"):
+                raise
+        time.sleep(random.SystemRandom().uniform(0.05, 0.5))
+    return open_database()
+
+
+def _database(url: str) -> BaseStorage:
+    scheme, _, rest = url.partition("://")
+    if scheme in ("postgresql", "postgres"):  # SQLAlchemy's default driver depends on its release
+        drivers = [name for name in ("psycopg2", "psycopg") if importlib.util.find_spec(name)]
+        if not drivers:
+            raise ImportError("there is no PostgreSQL driver; pip install psycopg2-binary")
+        scheme = f"postgresql+{drivers[0]}"
+    options: dict[str, Any] = {}
+    if scheme.startswith("postgresql+psycopg"):
+        options["connect_args"] = {k: v for k, v in _LIBPQ_LIMITS.items() if f"{k}=" not in rest}
+    return optuna.storages.RDBStorage(f"{scheme}://{rest}", engine_kwargs=options)
+
+
+def _proxy(url: str) -> BaseStorage:
+    address = urlsplit(url)
+    if not (address.hostname and address.port):
+        raise ValueError("a proxy's address is grpc://HOST:PORT")
+    if not hasattr(optuna.storages, "GrpcStorageProxy"):
+        raise ImportError("the gRPC proxy needs Optuna 4.2 or later")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        proxy = optuna.storages.GrpcStorageProxy(host=address.hostname, port=address.port)
+    proxy.wait_server_ready(_LIBPQ_LIMITS["connect_timeout"])
+    return proxy
+
+
+def _mend_journal(path: str) -> None:
+    """Optuna would append to a torn last line, and then be unable to read the file."""
+    with suppress(FileNotFoundError), open(path, "r+b") as file:
+        size = os.fstat(file.fileno()).st_size
+        if not b'{"op_code":'.startswith(file.read(11)):
+            raise ValueError("it is no Optuna journal")
+        if size == 0 or os.pread(file.fileno(), 1, size - 1) == b"\n":
+            return
+        lock = _JournalLock(path)  # another worker may be in the middle of that line
+        lock.acquire()
+        try:
+            file.seek(0)
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+        finally:
+            lock.release()
