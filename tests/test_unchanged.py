@@ -274,3 +274,18 @@ def test_a_handler_that_stops_the_study_lets_the_script_go_on(lab):
     print("saved", len(study.trials))
     """
     assert lab.run(source, "--cpu-slots", 1, status=130).out == "saved 1\n"
+
+
+def test_a_search_handed_to_other_interpreters_is_not_run_a_second_time(lab):
+    pytest.importorskip("joblib")
+    source = """
+    from joblib import Parallel, delayed
+
+    def objective(trial):
+        return 0
+
+    study = optuna.create_study(storage="sqlite:///study.db")
+    Parallel(2)(delayed(study.optimize)(objective, 1) for _ in range(2))
+    """
+    assert "hands study.optimize to workers" in lab.run(source, "--cpu-slots", 1).err
+    assert len(lab.study(f"sqlite:///{lab.path}/study.db").trials) == 2

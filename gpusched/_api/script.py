@@ -24,6 +24,10 @@ _ASK_AND_TELL = (
     "study.optimize."
 )
 _CALL_NOT_MADE = "Warning: nothing ran on the pool. The script did not come to its optimize call."
+_HANDED_ON = (
+    "Warning: nothing ran on the pool. The script hands study.optimize to workers of its own. "
+    "Call it once in the main process: gpusched runs the trials in parallel."
+)
 _NOT_CAUGHT_UP = (
     "The script ended before the optimize call at which the run had stopped, so that call was not "
     "resumed. If it counts the study's trials to decide, let it count finished ones only."
@@ -53,6 +57,8 @@ def run_script(typed: Invocation, session: CommandSession) -> None:
         say([_ASK_AND_TELL])
     elif own_calls and not optuna.said:
         say([_CALL_NOT_MADE])
+    elif _hands_optimize_on(main) and not optuna.said:
+        say([_HANDED_ON])
     elif not optuna.said:
         _optimize_objective(main, session)
 
@@ -79,17 +85,29 @@ def _optimize_objective(main: ModuleType, session: CommandSession) -> None:
     optimize(study, objective, n_trials)
 
 
+def _syntax_of(main: ModuleType) -> list[ast.AST]:
+    with suppress(OSError, SyntaxError, ValueError):
+        return list(ast.walk(ast.parse(Path(str(main.__file__)).read_bytes())))
+    return []
+
+
+def _hands_optimize_on(main: ModuleType) -> bool:
+    """As to Dask or joblib, whose workers are new interpreters that we never hear from."""
+    return any(
+        isinstance(node, ast.Attribute) and ast.unparse(node).endswith("study.optimize")
+        for node in _syntax_of(main)
+    )
+
+
 def _searches_in(main: ModuleType) -> list[ast.Call]:
     """The calls in the source that look like Study.optimize, and not like another library's."""
-    with suppress(OSError, SyntaxError, ValueError):
-        return [
-            call
-            for call in ast.walk(ast.parse(Path(str(main.__file__)).read_bytes()))
-            if isinstance(call, ast.Call)
-            and getattr(call.func, "attr", None) in ("optimize", "optimize_async")
-            and any(word in ast.unparse(call) for word in ("study", "objective", "n_trials"))
-        ]
-    return []
+    return [
+        call
+        for call in _syntax_of(main)
+        if isinstance(call, ast.Call)
+        and getattr(call.func, "attr", None) in ("optimize", "optimize_async")
+        and any(word in ast.unparse(call) for word in ("study", "objective", "n_trials"))
+    ]
 
 
 def _is_plain(call: ast.Call) -> bool:
