@@ -90,7 +90,7 @@ def test_two_ranks_share_suggestions_and_pruning_and_the_first_failure_is_named(
                         os.kill(os.getpid(), signal.SIGSEGV)
                     total = torch.tensor([x], dtype=torch.float64)
                     dist.all_reduce(total)
-                    assert total.item() == 2 * x
+                    assert total.item() == dist.get_world_size() * x
                     trial.report(step + 100 * rank, step)
                     print("step", step)
                     if trial.should_prune():
@@ -109,6 +109,7 @@ def test_two_ranks_share_suggestions_and_pruning_and_the_first_failure_is_named(
     assert sorted(lines) == [f"[rank {rank}] step {step}" for rank in (0, 1) for step in range(3)]
     assert [trial["cause"] for trial in lab.trials()] == [None, None, "exception", "signal"]
     assert "rank 1: ValueError: bad batch" in lab.log(2) and "by peer" not in lab.log(2)
+    assert "Trial 0 finished" in lab.cli("replay", 0, env=GLOO).err  # as the only rank
     assert "rank 1: killed by SIGSEGV" in lab.log(3) and "in objective" in lab.log(3)
 
 

@@ -58,7 +58,8 @@ class ReplaySession(CommandSession):
         freest = sorted(
             devices.chosen, key=lambda gpu: (-(gpu.free_memory or 0), gpu.uuid not in had)
         )
-        self._gpus = [gpu.uuid for gpu in freest[: len(had) or 1]]
+        width = 1 if self.settings.ddp else len(had) or 1
+        self._gpus = [gpu.uuid for gpu in freest[:width]]
         os.environ.update(devices.variables(Lease(0, tuple(self._gpus))))
 
     def redirected(self, study_keywords: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +87,7 @@ class ReplaySession(CommandSession):
 
     def _replay(self, work: Any) -> NoReturn:
         from gpusched._study.scratch import scratch_trial
+        from gpusched._worker.rank import torchrun_variables
         from gpusched._worker.seeds import apply_seeds, generators_of, note_generators, trial_seeds
         from gpusched._worker.work import perform
 
@@ -99,6 +101,8 @@ class ReplaySession(CommandSession):
             os.environ[context.VARIABLE] = context.Assignment(
                 number, 0, self._gpus, str(scratch), str(scratch / "checkpoint")
             ).to_text()
+            if self.settings.ddp:  # as the only rank, so that the debugger has the terminal
+                os.environ.update(torchrun_variables(0, 1, "replay"), MASTER_PORT="0")
             say([f"Replaying trial {number} ({show_params(self._trial.params)})"])
             note_generators(generators_of(work.objective))
             apply_seeds(trial_seeds(*self._run.seeding_of(number)))

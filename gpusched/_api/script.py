@@ -15,6 +15,7 @@ from gpusched._values.errors import RunFailed, SetupError
 from gpusched._values.events import Invocation
 from gpusched._views.console import say
 from gpusched._worker.modules import on_import
+from gpusched._worker.reentry import note_objective_only
 
 DEFAULT_TRIALS = 100
 
@@ -74,6 +75,7 @@ def _optimize_objective(main: ModuleType, session: CommandSession) -> None:
 
     from gpusched._api.library import optimize
 
+    note_objective_only(main)
     if not isinstance(study, optuna.Study):
         study = optuna.create_study()
     settings, n_trials = session.settings, None

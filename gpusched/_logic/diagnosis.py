@@ -47,6 +47,15 @@ _ADVICE = [
         "torch.distributed needs one process for each GPU. Add --ddp (ddp=True).",
     ),
     (
+        r"EADDRINUSE|server socket has failed to listen",
+        "Leave MASTER_PORT as it is: each trial has its own. With --ddp, start no further ranks.",
+    ),
+    (
+        r"ProcessExitedException: process \d+ terminated with exit code",
+        "The rank's own error is in the output. A script that spawns ranks needs its search "
+        'under `if __name__ == "__main__":`.',
+    ),
+    (
         r"Cannot re-initialize CUDA in forked subprocess",
         "CUDA was started before a fork. Use --start-method forkserver.",
     ),

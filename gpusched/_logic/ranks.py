@@ -18,14 +18,14 @@ _WAIT_FOR_OTHERS = 3.0
 _WAIT_FOR_LEADER = 30.0
 
 
-def _is_echo(result: Result) -> bool:
+def is_echo(result: Result) -> bool:
     return result.outcome.state == "FAIL" and bool(_ECHO.search(result.outcome.message))
 
 
 def patience(rank: int, result: Result) -> float:
     """For how long the other ranks may go on, now that this one has ended."""
     if result.outcome.state == "FAIL":
-        return _WAIT_FOR_CAUSE if _is_echo(result) else 0.0
+        return _WAIT_FOR_CAUSE if is_echo(result) else 0.0
     if result.outcome.state == "PRUNED":
         return _WAIT_FOR_LEADER if rank else _WAIT_FOR_OTHERS
     return math.inf
@@ -37,13 +37,16 @@ def decisive(results: Mapping[int, Result]) -> Result:
     def precedence(rank: int) -> tuple[int, float]:
         result = results[rank]
         if result.outcome.state == "FAIL":
-            return 3 if _is_echo(result) else 0, result.at
+            return 3 if is_echo(result) else 0, result.at
         if rank == 0:
             return 1, result.at
         return 2 if result.outcome.state == "PRUNED" else 4, result.at
 
     rank = min(results, key=precedence)
-    result = results[rank]
+    return of_rank(rank, results[rank])
+
+
+def of_rank(rank: int, result: Result) -> Result:
     if result.outcome.state != "FAIL":
         return result
     message = f"rank {rank}: {result.outcome.message}"

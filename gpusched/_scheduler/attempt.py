@@ -150,6 +150,8 @@ class Attempt:
     def _take_result(self, result: Result) -> None:
         services = self._services
         assert self._process
+        if self._result and result.outcome.state == "FAIL":  # it follows from another rank's end
+            return
         self._result = result
         self._returned.set()
         services.launcher.learn(result.late_imports)

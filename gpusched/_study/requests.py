@@ -17,7 +17,7 @@ from gpusched._values.events import Suggested
 from gpusched._values.messages import MAX_MESSAGE, Call, Reply
 from gpusched._values.text import as_json, is_plain
 from gpusched._worker.pickling import dumps
-from gpusched._worker.remote import STORAGE_METHODS, Choice
+from gpusched._worker.remote import STORAGE_METHODS, Choice, facts_of
 
 
 class Requests:
@@ -26,6 +26,7 @@ class Requests:
         self._object_choices: dict[str, Any] = {}
         self._methods: dict[str, Callable[..., object]] = {
             "join": self._join,
+            "study_facts": lambda _: facts_of(study),
             "suggest": self._suggest,
             "should_prune": optuna.Trial.should_prune,
             "set_user_attr": optuna.Trial.set_user_attr,

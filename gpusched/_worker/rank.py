@@ -1,12 +1,16 @@
-"""One rank of a trial that runs with --ddp."""
+"""One rank of a trial on several GPUs."""
 
 import os
+import sys
 import time
 from dataclasses import dataclass
 
+from gpusched._logic.ranks import is_echo, of_rank
 from gpusched._values.context import FOLLOWER
-from gpusched._worker.remote import Trial
+from gpusched._worker.client import Client
+from gpusched._worker.remote import Trial, join, take_identity
 from gpusched._worker.wire import Wire
+from gpusched._worker.work import Objective, Work, perform, result_of
 
 _YES, _NO, _OVER = b"y", b"n", b"."
 _LOOK_EVERY = 0.002
@@ -65,3 +69,20 @@ class Rank:
         """Asked by each rank for itself, the pruner could change its mind in between."""
         ask, answers = trial.ask_pruner, self.answers
         trial.ask_pruner = answers.next if self.index else lambda: answers.add(ask())
+
+
+def run_started_rank(study: object, objective: Objective, address: str) -> int:
+    """In a rank that the objective has started by running the script again. The exit status.
+
+    It tells of its own failure or pruning, of which rank 0 would see only a broken connection.
+    """
+    client = Client(address)
+    trial = join(take_identity(study, client.call("study_facts")), address)
+    outcome, errors = perform(Work(trial.study, objective), trial)
+    if outcome.state == "COMPLETE" or outcome.cause == "bad-value":  # rank 0's value counts
+        return 0
+    result = result_of(outcome, errors)
+    print(outcome.details, file=sys.stderr)
+    if not is_echo(result):
+        client.post(of_rank(int(os.environ["LOCAL_RANK"]), result))
+    return int(outcome.state == "FAIL")

@@ -1,8 +1,8 @@
 """A trial's child that runs the study's script again must not begin a search of its own."""
 
+import json
 import os
 import sys
-from contextlib import suppress
 from functools import wraps
 from types import FrameType
 from typing import Any, NoReturn
@@ -11,6 +11,8 @@ from gpusched._worker.modules import on_import
 
 SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")
 _JOINED = "GPUSCHED_JOINED"
+_OBJECTIVE_ONLY = "GPUSCHED_OBJECTIVE_ONLY"  # what would follow `python` to run that file again
+_AS_RANK = "import sys, gpusched._api.rerun as rerun; rerun.run_as_rank(sys.argv[1:])"
 
 ADVICE = (
     "A search was started from inside a trial, probably because the study's script was "
@@ -19,7 +21,20 @@ ADVICE = (
 )
 
 
+def note_objective_only(main: Any) -> None:
+    """The study's file makes no `optimize` call, at which a rank could join its trial."""
+    program = ["-m", main.__spec__.name] if main.__spec__ else [os.path.abspath(sys.argv[0])]
+    os.environ[_OBJECTIVE_ONLY] = json.dumps([*program, *sys.argv[1:]])
+
+
+def _is_new_rank() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") != "0" and _JOINED not in os.environ
+
+
 def watch() -> None:
+    words = sys.orig_argv[1:]
+    if _is_new_rank() and os.environ.get(_OBJECTIVE_ONLY) == json.dumps(words):
+        os.execv(sys.executable, [sys.executable, "-c", _AS_RANK, *words])
     on_import("optuna", _guard)
 
 
@@ -60,17 +75,12 @@ def _guard(optuna: Any) -> None:
 
 def share_or_refuse(study: Any, objective: Any) -> NoReturn:
     """A rank, as Lightning starts them, runs the objective on its parent's trial and exits."""
-    import optuna
-
     from gpusched._values.context import assignment
     from gpusched._values.errors import SetupError
-    from gpusched._worker.remote import join
+    from gpusched._worker.rank import run_started_rank
 
     given = assignment()
-    is_rank = os.environ.get("LOCAL_RANK", "0") != "0" and _JOINED not in os.environ
-    if not (is_rank and given and given.address):
+    if not (_is_new_rank() and given and given.address):
         raise SetupError(ADVICE)
     os.environ[_JOINED] = "1"
-    with suppress(optuna.TrialPruned):
-        objective(join(study, given.address))
-    sys.exit(0)
+    sys.exit(run_started_rank(study, objective, given.address))

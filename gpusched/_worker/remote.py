@@ -134,6 +134,16 @@ def stand_in(facts: StudyFacts, study_class: type = optuna.Study) -> optuna.Stud
     return study
 
 
+def take_identity(study: object, facts: StudyFacts) -> optuna.Study:
+    """The study that a script made when it was run again is only a placeholder for the real one."""
+    real = stand_in(facts)
+    if not isinstance(study, optuna.Study):
+        return real
+    for name in ("study_name", "_study_id", "_directions", "_storage"):
+        setattr(study, name, getattr(real, name))
+    return study
+
+
 def warm_up(study: optuna.Study) -> None:
     """Make the classes once, in the template, not in every trial."""
     _remote_class(_RemoteStudy, _plain_class(study))

@@ -4,7 +4,6 @@ import ctypes
 import faulthandler
 import os
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -12,9 +11,8 @@ from msgspec.structs import replace
 
 from gpusched._values.context import Assignment, assignment
 from gpusched._values.errors import one_line
-from gpusched._values.events import json_safe
 from gpusched._values.messages import Result
-from gpusched._values.outcome import Outcome, failure
+from gpusched._values.outcome import failure
 from gpusched._worker import client, remote
 from gpusched._worker.frameworks import cpu_only_builds
 from gpusched._worker.keeper import DUMP_SIGNAL
@@ -23,7 +21,7 @@ from gpusched._worker.ranks import Ranks
 from gpusched._worker.seeds import apply_seeds
 from gpusched._worker.tracebacks import users_traceback
 from gpusched._worker.tree import libc
-from gpusched._worker.work import Work, perform
+from gpusched._worker.work import Work, perform, result_of
 
 _UNBUFFERED = 2
 _stacks = 2
@@ -77,13 +75,8 @@ def _run(
         outcome, errors = perform(work, trial)
     if os.getpid() == pid:  # not a fork of the objective's own that ran on to its end
         cpu_only = cpu_only_builds() if given.gpus else ()
-        now, imports = time.monotonic(), late_imports.names()
-        result = Result(_sendable(outcome), now, json_safe(errors), imports, cpu_only)
-        deliver(result)
-
-
-def _sendable(outcome: Outcome) -> Outcome:
-    return replace(outcome, message=json_safe(outcome.message), details=json_safe(outcome.details))
+        result = result_of(outcome, errors)
+        deliver(replace(result, late_imports=late_imports.names(), cpu_only=cpu_only))
 
 
 def _forget_gpu_count() -> None:

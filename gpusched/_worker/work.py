@@ -3,15 +3,20 @@
 import inspect
 import math
 import os
+import re
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import optuna
+from msgspec.structs import replace
 
 from gpusched._values.context import FOLLOWER
 from gpusched._values.errors import one_line
+from gpusched._values.events import json_safe
+from gpusched._values.messages import Result
 from gpusched._values.outcome import Outcome, TrialFailure, failure
 from gpusched._values.text import describe, shorten
 from gpusched._values.units import counted
@@ -47,10 +52,26 @@ def perform(work: Work, trial: optuna.Trial) -> tuple[Outcome, str]:
         message = f"sys.exit({error.code!r}) at {users_line(error)}, with no result"
         return failure("exit", shorten(message, _MESSAGE_LIMIT), users_traceback(error)), ""
     except BaseException as error:
-        message = shorten(one_line(error), _MESSAGE_LIMIT)
+        message = shorten(_headline(error), _MESSAGE_LIMIT)
         caught = isinstance(error, work.catch)
         outcome = Outcome("FAIL", None, "exception", message, users_traceback(error), caught=caught)
         return outcome, _chain_text(error)
+
+
+def result_of(outcome: Outcome, errors: str) -> Result:
+    """Its text can be sent, whatever it held."""
+    message, details = json_safe(outcome.message), json_safe(outcome.details)
+    sendable = replace(outcome, message=message, details=details)
+    return Result(sendable, time.monotonic(), json_safe(errors))
+
+
+def _headline(error: BaseException) -> str:
+    """torch.multiprocessing.spawn wraps a rank's traceback, whose cause follows its frames."""
+    if type(error).__name__ == "ProcessRaisedException":
+        frames_and_cause = str(error).rpartition("Traceback (most recent call last):")[2]
+        if cause := re.search(r"^\S.*", frames_and_cause, re.MULTILINE):
+            return f"rank {getattr(error, 'error_index', '?')}: {cause[0]}"
+    return one_line(error)
 
 
 def judge(returned: Any, objectives: int) -> Outcome:
