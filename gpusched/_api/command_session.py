@@ -21,6 +21,11 @@ from gpusched._values.text import Secrets, hide_url_passwords
 from gpusched._worker.reentry import ADVICE
 
 
+def _is_requeued() -> bool:
+    """Slurm runs a requeued job's script again from its top."""
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
 class CommandSession(Session):
     raises_if_all_fail = False  # the script goes on; the exit status tells
     repeats_program = True
@@ -35,8 +40,10 @@ class CommandSession(Session):
             self.flags["run_dir"] = self.settings.run_dir
         self.root = RunFolder(self.settings.run_dir) if self.settings.run_dir else None
         self._invocation = invocation
-        if self.root and (node := self._join(self.root)):
-            self.root, self.flags["resume"] = node, bool(node.summary().calls)
+        node = self.root and self._join(self.root)
+        self.root = node or self.root
+        if self.root and (node or _is_requeued()):
+            self.flags["resume"] = bool(self.root.summary().calls)
             self.settings = dataclasses.replace(self.settings, resume=self.flags["resume"])
         if self.root and self.settings.resume and (header := self.root.summary().header):
             # An earlier resume, or `control`, may have changed the budget since it was typed.
@@ -66,6 +73,8 @@ class CommandSession(Session):
 
     def check_early(self) -> None:
         """What can be refused before the script has spent minutes loading its data."""
+        if self.root and self.settings.total_trials is not None and self.root.is_live():
+            self.refuse_sqlite()
         if self.root:
             with self.root.claim():
                 if self.root.summary().calls and not self.settings.resume:
@@ -74,6 +83,15 @@ class CommandSession(Session):
         if self.settings.gpus is not None:
             with closing(Probe()) as probe:
                 discover(self.settings, probe)
+
+    def refuse_sqlite(self) -> None:
+        """For one of several nodes."""
+        if (self.study_flags.storage or "").startswith("sqlite"):
+            raise SetupError(
+                "SQLite cannot serve several nodes: its locks do not hold on network file "
+                "systems, so nodes could take the same trial or damage the file. Use PostgreSQL, "
+                "or a journal file (--storage study.journal)."
+            )
 
     def _moves(self, home: Home, settings: Settings) -> bool:
         return False

@@ -62,12 +62,7 @@ class Submission:
         if isinstance(self.settings.gpus, tuple):
             raise SetupError("Slurm chooses the GPUs. Give --gpus a count for each node.")
         resources(self._slurm, self.settings)
-        if (self._session.study_flags.storage or "").startswith("sqlite"):
-            raise SetupError(
-                "SQLite cannot serve several nodes: its locks are unreliable on shared file "
-                "systems, which can corrupt the study. Use PostgreSQL, MySQL or a journal file, "
-                "or leave --storage out for a journal in the run folder."
-            )
+        self._session.refuse_sqlite()
         if self._typed.command == "run":
             check_program(self._typed)
         elif not self._slurm.setup:  # which may be what provides the command
@@ -133,12 +128,13 @@ class Submission:
         for index in indices:
             home = RunFolder(folder.path, node_name(index)).home
             home.mkdir(parents=True, exist_ok=True)
-            (home / jobfiles.FAULT).unlink(missing_ok=True)
+            for note in (jobfiles.FAULT, jobfiles.DONE):
+                (home / note).unlink(missing_ok=True)
         plan = self._plan(folder, create=True)
         script = folder.path / jobfiles.SCRIPT
         jobfiles.write_whole(script, job_script(plan, self._slurm, self.settings, indices))
         try:
-            array = commands.submit(script, self._environment())
+            array = commands.submit(script, indices[0], self._environment())
         except SetupError as error:
             asked = " ".join(resources(self._slurm, self.settings))
             own = f"\nEach job asks for {asked}, unless --sbatch says otherwise." if asked else ""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from gpusched._record.folder import RunFolder
-from gpusched._record.jobfiles import JOB_ID, read_note
+from gpusched._record.jobfiles import DONE, JOB_ID, read_note
 from gpusched._values.errors import SetupError
 from gpusched._values.slurm import Job
 
@@ -46,12 +46,16 @@ def _call(*command: str, environment: Mapping[str, str] | None = None) -> str:
     return done.stdout
 
 
-def submit(script: Path, environment: Mapping[str, str]) -> str:
+def submit(script: Path, first_index: int, environment: Mapping[str, str]) -> str:
     """The id of the job array. The script is given its own path, to see whether nodes have it."""
     answer = _call("sbatch", "--parsable", str(script), str(script), environment=environment)
     array = (answer.strip().splitlines() or [""])[-1].partition(";")[0]
     if not array.isdigit():
         raise SlurmError(f"sbatch named no job: {answer.strip()!r}. See whether squeue lists one.")
+    first = f"{array}_{first_index}"
+    if why := look_up([first])[first].why_never:  # by default, Slurm queues such a job for ever
+        _call("scancel", array)
+        raise SlurmError(why)
     return array
 
 
@@ -82,8 +86,9 @@ def _job(row: str) -> Job | None:
 
 
 def jobs_of(folder: RunFolder) -> dict[str, Job]:
-    """By node. Empty on a machine that is no part of a Slurm cluster."""
-    ids = {name: job for name, node in folder.nodes().items() if (job := read_note(node, JOB_ID))}
+    """By node, but for those that are done. Empty on a machine that is no part of a Slurm cluster."""
+    nodes = {name: node for name, node in folder.nodes().items() if not read_note(node, DONE)}
+    ids = {name: job for name, node in nodes.items() if (job := read_note(node, JOB_ID))}
     if not ids or not shutil.which("squeue"):
         return {}
     jobs = look_up(ids.values())

@@ -25,7 +25,7 @@ trap '' USR1
 [ -e "${{1:-/}}" ] || exit {unseen}
 node={home}$SLURM_ARRAY_TASK_ID
 mkdir -p "$node" && exec >>"$node/{log}" 2>&1 || exit {unseen}
-rm -f "$node/{fault}"
+rm -f "$node/{fault}" "$node/{done}"
 echo "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID" >"$node/{job}"
 fail() {{
     printf '%s\\n' "$1" | tee "$node/.{fault}" && mv "$node/.{fault}" "$node/{fault}"
@@ -75,6 +75,7 @@ def job_script(plan: Plan, slurm: SlurmFlags, settings: Settings, indices: Seque
         home=shlex.quote(str(RunFolder(Path(plan.folder), node_name("")).home)),
         log=jobfiles.LOG,
         fault=jobfiles.FAULT,
+        done=jobfiles.DONE,
         job=jobfiles.JOB_ID,
         work=shlex.quote(plan.invocation.cwd),
         setup="".join(map(_setup_line, slurm.setup)),

@@ -79,6 +79,9 @@ class Warden:
         elif self._received:
             self._consider_requeue()
         self._explain(status, self._log.close())
+        if status == 0 and not self._received:
+            with suppress(OSError):
+                jobfiles.write_whole(self._node.home / jobfiles.DONE, self._job)
         return 128 - status if status < 0 else status
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -126,13 +129,15 @@ class Warden:
                     self._say(f"The study is done, so the job of {name} is cancelled.")
 
     def _explain(self, status: int, tail: str) -> None:
-        if status == 0 or self._received or jobfiles.read_note(self._node, jobfiles.FAULT):
+        if self._received or jobfiles.read_note(self._node, jobfiles.FAULT):
             return
         if status < 0:
             note_fault(self._node, f"Its scheduler was killed by {signal_name(-status)}.")
         elif not jobfiles.has_logged_in_this_job(self._node):
             last = shorten(" ".join(tail.strip().splitlines()[-2:]), 600)
-            note_fault(self._node, f"The script exited with status {status}. {last}")
+            note_fault(
+                self._node, f"The script exited with status {status} before any trial. {last}"
+            )
 
     def _say(self, text: str) -> None:
         self._log.write(f"{text}\n".encode())

@@ -165,7 +165,7 @@ class RunFolder:
     def show_life(self, alive: bool = True) -> None:
         """On some shared file systems, other machines do not see a lock. They see its time."""
         with suppress(OSError):
-            os.utime(self.lock, None if alive else (0, 0))
+            os.utime(self.lock, None if alive else (time.time() - 100 * _SILENT_SECONDS,) * 2)
 
     def in_use(self) -> SetupError:
         return SetupError(

@@ -11,7 +11,7 @@ from gpusched._values.errors import SetupError
 from gpusched._values.slurm import Plan
 
 SCRIPT, PLAN = "job.sh", "job.json"  # in the folder itself
-JOB_ID, FAULT, LOG = "job", "fault", "output.log"  # in each node's
+JOB_ID, FAULT, DONE, LOG = "job", "fault", "done", "output.log"  # in each node's
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -31,7 +31,8 @@ def read_note(node: RunFolder, name: str) -> str:
 def has_logged_in_this_job(node: RunFolder) -> bool:
     """By the file system's one clock: a job notes its id each time that it starts."""
     with suppress(OSError):
-        return node.events.stat().st_mtime >= (node.home / JOB_ID).stat().st_mtime
+        logged = max(study.events.stat().st_mtime for study in [node, *node.later_studies()])
+        return logged >= (node.home / JOB_ID).stat().st_mtime
     return node.events.exists()
 
 

@@ -5,6 +5,7 @@ import re
 import time
 
 from gpusched._record.folder import RunFolder, Seat
+from gpusched._record.jobfiles import JOB_ID, read_note
 from gpusched._values.errors import SetupError
 
 _SECONDS_TO_SIGN = 1.0  # between a node's taking its lock and writing in it
@@ -14,7 +15,8 @@ def take_seat(root: RunFolder, seat: Seat, resuming: bool) -> RunFolder:
     """The first comer has the folder itself. A node that comes back has its old place."""
     if not root.nodes() and root.occupy(seat, only_if_new=True):
         return root
-    seats = {node: _signed(node) for node in root.nodes().values()}
+    # A place that belongs to a Slurm job is kept for it.
+    seats = {node: _signed(node) for node in root.nodes().values() if not read_note(node, JOB_ID)}
     here = [node for node, other in seats.items() if other and other.host == seat.host]
     if resuming and any(node.is_live() for node in here):
         raise root.in_use()

@@ -10,6 +10,11 @@ _OVER = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
     *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", "FORGOTTEN"),
 )
+_NEVER = {
+    "PartitionConfig": "no node of the partition has what a job asks for",
+    "BadConstraints": "no node has what a job asks for",
+    "PartitionTimeLimit": "the time limit is longer than the partition allows",
+}
 
 
 class Plan(Struct, frozen=True, omit_defaults=True):
@@ -42,8 +47,9 @@ class Job(Struct, frozen=True):
         return self.state == "PENDING" or self.state.startswith(("REQUEUE", "SPECIAL", "RESV"))
 
     @property
-    def array(self) -> str:
-        return self.id.partition("_")[0]
+    def why_never(self) -> str | None:
+        why = _NEVER.get(self.reason) if self.is_queued else None
+        return why and f"It can never start: {why} ({self.reason})."
 
 
 def node_name(index: int | str) -> str:

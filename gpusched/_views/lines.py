@@ -219,7 +219,7 @@ def next_steps(run: RunSummary, folder: RunFolder) -> list[str]:
 
 def resume_hint(run: RunSummary, folder: RunFolder) -> str:
     invocation = run.header.invocation if run.header else None
-    if invocation is None:
+    if invocation is None and not folder.is_shared:
         path = show_path(folder.path)
         return f"To resume, call optimize again with resume=True, run_dir={path!r}"
     return f"To resume: gpusched resume {shlex.quote(show_path(folder.path))}"

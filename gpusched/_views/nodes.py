@@ -57,6 +57,8 @@ def _state(
     logged = run.nodes.get(name) if jobfiles.has_logged_in_this_job(node) else None
     if logged and not logged.ended:
         return "running", ""
+    if job and job.why_never:
+        return "unable", f"{job.why_never} Change it with scontrol, or cancel it."
     if job and job.is_queued:
         again = "It was requeued, and will resume. " if job.restarts else ""
         return "queued", f"{again}{job.reason and f'Slurm gives the reason {job.reason}.'}".strip()

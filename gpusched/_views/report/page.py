@@ -116,8 +116,9 @@ def _page(chronicle: Chronicle, folder: RunFolder, live: bool, plotly: str) -> s
 def _overview(chronicle: Chronicle, folder: RunFolder, live: bool) -> Iterator[str]:
     run, share = chronicle.run, lines.gpu_share(chronicle.run.calls)
     best = run.best if run.best and not lines.job_of(run.best, run) else None
+    nodes = node_states(run, folder, {})
     facts = {
-        "State": run_state(run, live),
+        "State": run_state(run, live, nodes),
         "Trials": lines.tally(run),
         "Running time": show_duration(chronicle.clock),
         "GPUs in use": None if share is None else f"{share:.0%} of the time",
@@ -134,7 +135,7 @@ def _overview(chronicle: Chronicle, folder: RunFolder, live: bool) -> Iterator[s
         when = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(run.last_time))
         about = f"Study {start.study_name} on {start.host} ({models or 'CPU'}), as of {when}."
         yield f'<p class="note">{_text(about)} {_text(ended.message if ended else "")}</p>'
-    for node in node_states(run, folder, {}):
+    for node in nodes:
         yield f'<p class="note">{_text(node.line())}</p>'
     if command := dashboard_command(run, folder):
         yield f'<p class="note">For deeper analysis: <code>{_text(command)}</code></p>'
