@@ -86,7 +86,7 @@ def _job(row: str) -> Job | None:
 
 
 def jobs_of(folder: RunFolder) -> dict[str, Job]:
-    """By node, but for those that are done. Empty on a machine that is no part of a Slurm cluster."""
+    """By node, but for those that are done. Empty on a machine without Slurm."""
     nodes = {name: node for name, node in folder.nodes().items() if not read_note(node, DONE)}
     ids = {name: job for name, node in nodes.items() if (job := read_note(node, JOB_ID))}
     if not ids or not shutil.which("squeue"):

@@ -6,6 +6,7 @@ driver's threads and descriptors out of the snapshot that trials are forked from
 
 import ctypes
 import os
+import signal
 import sys
 import uuid
 from collections.abc import Callable, Iterator
@@ -207,6 +208,7 @@ def _visible_to_cuda() -> tuple[str, ...] | None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm and systemd signal every process
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # the driver prints some of its warnings
     driver = None

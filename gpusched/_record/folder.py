@@ -22,7 +22,7 @@ RUNS = "gpusched-runs"
 FIRST_NODE = "first"  # the name of the node whose log lies in the folder itself
 NODES = "nodes"
 
-_SILENT_SECONDS = 30.0  # after which a node on another machine, whose lock is free, is dead
+_SILENT_SECONDS = 20.0  # after which a node on another machine, whose lock is free, is dead
 _held_locks: set[int] = set()
 _occupied: set[Path] = set()
 

@@ -185,12 +185,22 @@ class Attempt:
 
     async def _look_for_outside_cause(self) -> None:
         """A lost GPU, or a signal sent to the whole job, can reach the trial before us."""
+        if "SLURM_JOB_ID" in os.environ and not self.ended.timed_out_at:
+            await self._allow_for_slurms_term()
         if self._halt or self.ended.timed_out_at:
             return
         if self._result is None and -(self.ended.status or 0) in _STOP_SIGNALS:
             await anyio.sleep(0.2)
         await self._services.pool.check_now()
         if self._halt and (self._halt.cause == "gpu-lost" or self._interrupted_itself()):
+            self._result = None
+
+    async def _allow_for_slurms_term(self) -> None:
+        """Every process gets it, and a trial's handler may exit or raise before ours has run."""
+        if self._halt is None:
+            await anyio.sleep(0.2)
+        halt, result = self._halt, self._result
+        if halt and result and halt.cause == "interrupted" and halt.at - result.at < 1.0:
             self._result = None
 
     def _interrupted_itself(self) -> bool:
