@@ -77,15 +77,23 @@ def gain(jobs, **flags):
     return fixed / elastic
 
 
+def ceiling(jobs):
+    """The gain if width 1's work were spread evenly over the GPUs, at no cost."""
+    work = sum(j.start_seconds + (j.pruned_after or j.steps) * j.step_seconds for j in jobs)
+    return Simulation(MACHINE, jobs, parse_settings({}, {})).run().seconds / (work / 8)
+
+
 def main(seeds):
     print(f"Simulated: 8 GPUs, restart {RESTART_SECONDS:.0f} s, beta {BETA}, {seeds} seeds.")
     print("Time at width 1 over time at width 1-4: geometric mean (worst seed).")
-    print(f"{'':32}" + "".join(f"{name:>15}" for name in CONDITIONS))
+    print(f"{'':32}" + "".join(f"{name:>15}" for name in [*CONDITIONS, "ceiling"]))
     for name, make in WORKLOADS.items():
         cells = []
         for flags, traits in CONDITIONS.values():
             gains = [gain(make(random.Random(seed), **traits), **flags) for seed in range(seeds)]
             cells.append(f"{geometric_mean(gains):.2f} ({min(gains):.2f})")
+        ceilings = [ceiling(make(random.Random(seed))) for seed in range(seeds)]
+        cells.append(f"{geometric_mean(ceilings):.2f}")
         print(f"{name:32}" + "".join(f"{cell:>15}" for cell in cells))
 
 

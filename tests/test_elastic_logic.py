@@ -185,6 +185,18 @@ def test_alpha_beta_and_the_restart_are_measured():
     assert [course.restart for course in gauge._courses.values()] == pytest.approx([3])
 
 
+def test_no_gpu_is_kept_for_a_trial_that_has_stopped_saving():
+    once = Job(50, 20.0, GIB, saves_every=1)
+    run = simulation(3, [once, Job(300, 1.0, GIB, saves_every=1), Job(200, 1.0, GIB)], "1-2")
+
+    def stop_saving(run):
+        for running in run.running["GPU-0"]:
+            if running.number == 0 and run.now > 50:
+                running.job = replace(once, saves_every=0)
+
+    assert widths_of(run.run(stop_saving)) == [[1], [1, 2], [1]]
+
+
 def test_few_trials_start_wide_and_one_that_wider_slows_goes_back():
     job = Job(100, 1.0, GIB, beta=3.0)
     assert widths_of(simulation(8, [job] * 3, "1-4").run()) == [[3], [3], [2]]

@@ -34,7 +34,6 @@ class _Trial:
     slot: int | None = None  # None between attempts
     gpus: tuple[str, ...] = ()
     promised: tuple[str, ...] = ()
-    saves: bool = False
     resized: bool = False
 
 
@@ -76,7 +75,7 @@ class ElasticPlacement(WidePlacement):
         )
 
     def note_save(self, number: int) -> None:
-        self._trials[number].saves = True
+        self._trials[number].course.note_save()
 
     def is_repeat(self, number: int, step: int) -> bool:
         """Whether a resize has made the trial go through this step again."""
@@ -212,7 +211,7 @@ class ElasticPlacement(WidePlacement):
 
     def _standing(self, trial: _Trial) -> Standing | None:
         course, gpus = trial.course, trial.promised or trial.gpus
-        if not (trial.saves and gpus) or course.step is None:
+        if not (course.keeps_saving and gpus) or course.step is None:
             return None
         scaling, last = (
             self.gauge.scaling_of(course),

@@ -27,6 +27,7 @@ class Course:
     _intervals: dict[Share, deque[tuple[int, float]]] = field(
         default_factory=lambda: defaultdict(lambda: deque(maxlen=_INTERVALS_KEPT))
     )
+    _saves: tuple[int, int] | None = None  # the steps of the last two
     _reported_at: float = 0.0
     _began: float = 0.0
     _resized: bool = False
@@ -37,7 +38,7 @@ class Course:
     def begin(self, now: float, resized: bool) -> None:
         self._began, self._resized, self._reports, self._steady = now, resized, 0, False
         if not resized:  # a retry may start from any step
-            self.step = None
+            self.step = self._saves = None
 
     def put_on(self, share: Share) -> None:
         self._steady &= share == self.share
@@ -56,6 +57,19 @@ class Course:
             self._time_start(steps, seconds)
         self.step, self._reported_at, self._steady = step, now, True
         self._reports += 1
+
+    def note_save(self) -> None:
+        last = self._saves[1] if self._saves else -1
+        if self.step is not None and self.step > last:
+            self._saves = last, self.step
+
+    @property
+    def keeps_saving(self) -> bool:
+        """GPUs must not be kept for a trial that saved once, or only while it improved."""
+        if self._saves is None or self.step is None:
+            return False
+        before, last = self._saves
+        return self.step - last <= 2 * (last - before)
 
     @property
     def under_way(self) -> bool:

@@ -25,7 +25,7 @@ class SavePoints:
     """Follows one attempt. Each question is whether it can be stopped now."""
 
     def __init__(self, files: Files) -> None:
-        self.has_saved = False
+        self.has_saved = self.saved_lately = False
         self._at_report = files
         self._reported_at: float | None = None
         self._saves_before_reporting = False
@@ -41,9 +41,9 @@ class SavePoints:
             usual = self._usual_calls
             self._usual_calls = self._calls if usual is None else min(usual, self._calls)
         self._reports += 1
-        follows = False
+        self.saved_lately, follows = bool(changed), False
         if changed:
-            self.has_saved = True
+            self.has_saved |= before is not None  # what it wrote at its start may be no state
             self._saves_before_reporting |= before is None
             follows = self._followed_last_report(changed, now)
             self._files_to_follow = len(changed) if follows else 0

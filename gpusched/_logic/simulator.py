@@ -170,9 +170,11 @@ class Simulation:
             self.result.outcomes[number] = outcome
 
     def _is_moved(self, number: int) -> bool:
-        move = self.books.move_for(number, dict.fromkeys(self.running))
-        if move and self.books.elastic:
-            self.books.elastic.promise(move)
+        if (elastic := self.books.elastic) is None:
+            return False
+        elastic.note_save(number)
+        if move := self.books.move_for(number, dict.fromkeys(self.running)):
+            elastic.promise(move)
         return move is not None
 
     def _emit(self, event: ev.Event) -> None:

@@ -60,6 +60,8 @@ class Resizer:
                 if points.at_report(files, now) if after_report else points.at_further_call(files):
                     await self._consider()
                 if after_report:
+                    if points.saved_lately:
+                        self._elastic.note_save(self._number)
                     self._explain_idle_gpus()
         self._called.ring()
         return self._leaving
@@ -88,6 +90,7 @@ class Resizer:
         return self._services.pool.move_for(self._number)
 
     async def _consider(self) -> None:
+        self._elastic.note_save(self._number)
         if not (self._move() and await self._settle()):
             return
         if (move := self._move()) and self._on_resize(self._reason(move)):
