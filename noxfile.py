@@ -22,6 +22,7 @@ INTEGRATIONS = [
 BENCHMARKS = [
     *["speed", "scale", "commands", "views"],
     *["packing_simulated", "packing_stand_in", "packing_decision"],
+    *["elastic_simulated", "elastic_stand_in"],
 ]
 CORE_TESTS = ["run", "library", "optuna", "unchanged", "resume", "start_methods", "formats"]
 
@@ -41,7 +42,15 @@ def tests(session: nox.Session) -> None:
     session.install("-e", ".[test,report,tensorboard]", *FRAMEWORKS, *INTEGRATIONS)
     _compile(session)
     spread = ["-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"]
-    session.run("pytest", *spread, "-m", "not cluster", *session.posargs)
+    session.run("pytest", *spread, "-m", "not spreading and not cluster", *session.posargs)
+
+
+@nox.session
+def spreading(session: nox.Session) -> None:
+    """Lightning, torch.multiprocessing and MirroredStrategy over a trial's GPUs."""
+    session.install("-e", ".[test]", *FRAMEWORKS, "optuna-integration", "lightning")
+    _compile(session)
+    session.run("pytest", "-m", "spreading", *session.posargs)
 
 
 @nox.session

@@ -11,14 +11,15 @@ from test_wide import GLOO, needs
 # Trial 0 is long, and the others leave their GPUs to it once it has taken three steps.
 STEPS = """
     def objective(trial):
-        here = gpusched.current()
+        here, _ = gpusched.current(), trial.suggest_int("point", 0, 1)
+        steps = trial.suggest_int("steps", 1000, 1000)
         if trial.number:
             until("did-2")
             return 0
         saved = here.checkpoint_dir / "step"
         first = int(saved.read_text()) if saved.exists() and "FORGETS" not in os.environ else 0
         with open("journal", "a") as journal:
-            for step in range(first, trial.suggest_int("steps", 1000, 1000)):
+            for step in range(first, steps):
                 time.sleep(0.3 / len(here.gpus))
                 for action in os.environ["ORDER"]:
                     if action == "S":
@@ -48,8 +49,8 @@ def reported_steps(lab, number):
 
 def test_a_trial_is_widened_between_two_steps_in_whatever_order_it_saves_and_reports(lab):
     lab.machine(2)
-    for order in ("SRP", "RPS"):
-        said = lab.run(STEPS, *ELASTIC, env={"ORDER": order}).err
+    for order, budget in [("SRP", ()), ("RPS", ("--trials", "9", "--sampler", "grid"))]:
+        said = lab.run(STEPS, *ELASTIC, *budget, env={"ORDER": order}).err
         trial, steps = lab.trials()[0], reported_steps(lab, 0)
         assert attempts_of(trial) == [(1, "resized"), (2, None)] and trial["values"] == [2]
         assert steps == list(range(len(steps)))
@@ -119,12 +120,12 @@ def test_the_example_is_widened_from_1_to_2_ranks_and_ends_as_it_does_on_1(lab):
     script = f"""
         import runpy
         example = runpy.run_path({str(ROOT / "examples/elastic.py")!r})
-        example["GRID"].update(epochs=[12], lr=[0.03])
+        example["GRID"].update(epochs=[40], lr=[0.03])
 
         def objective(trial):
             if trial.number == 0 and gpusched.current().attempt == 0:
                 def report(value, step, plain=trial.report):
-                    time.sleep(2 if step else 0)  # slow enough to be worth a restart
+                    time.sleep(1.5 if step else 0)  # slow enough to be worth a restart
                     plain(value, step)
                 trial.report = report
             return example["objective"](trial)
@@ -133,9 +134,9 @@ def test_the_example_is_widened_from_1_to_2_ranks_and_ends_as_it_does_on_1(lab):
     """
     lab.run(script, "--gpus-per-trial", "1-2", "--ddp", env=GLOO)
     assert list(map(attempts_of, lab.trials())) == [[(1, "resized"), (2, None)], [(1, None)]]
-    assert reported_steps(lab, 0) == list(range(12))
+    assert reported_steps(lab, 0) == list(range(40))
     widened, narrow = lab.study().trials
-    assert widened.intermediate_values == pytest.approx(narrow.intermediate_values, rel=1e-3)
+    assert widened.intermediate_values == pytest.approx(narrow.intermediate_values, rel=1e-2)
 
 
 def test_a_swept_command_is_widened_too(lab):

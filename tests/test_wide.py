@@ -8,7 +8,6 @@ from pathlib import Path
 
 import fake_gpu
 import pytest
-from lab import ROOT
 
 from gpusched._values.errors import SetupError
 from gpusched._values.settings import parse_settings
@@ -32,6 +31,8 @@ def needs(module):
         ({"gpus_per_trial": "4-2"}, "write 2-4"),
         ({"gpus_per_trial": "-2"}, "neither a number"),
         ({"gpus_per_trial": "2", "cpu_slots": "2"}, "uses none"),
+        ({"gpus_per_trial": "1-2", "per_gpu": "auto"}, "Give --per-gpu a number"),
+        ({"gpus_per_trial": "1-2", "total_steps": "-5"}, "--total-steps '-5'"),
         ({"gpus_per_trial": "2", "per_gpu": "2"}, "whole GPUs"),
     ],
 )
@@ -58,6 +59,10 @@ def test_a_trial_gets_near_gpus_of_one_model_and_too_many_are_refused(lab):
     assert sorted(groups) == [[0, 5], [1, 4], [2, 3]]
     assert [trial["values"] for trial in trials] == [[2]] * 3
     assert len({trial.user_attrs["port"] for trial in lab.study().trials}) == 3
+    lab.run(
+        "objective = id", "--gpus-per-trial", "2", "--trials", "1", env={"FAKE_NVML_NVLINK": "1 3"}
+    )
+    assert [index[uuid] for uuid in lab.trials()[0]["attempts"][0]["gpus"]] == [1, 3]
     for width, advice in [("7", "pool's 6 GPUs"), ("5", "of one model")]:
         refusal = lab.run(script, "--gpus-per-trial", width, status=2).err
         assert advice in refusal and "--gpus-per-trial 4" in refusal
@@ -149,78 +154,30 @@ def test_ranks_end_with_a_failure_a_timeout_an_interrupt_or_their_gpu(lab):
     assert "Too few GPUs are left" in job.finish(1).err
 
 
-@needs("torch")
-def test_the_ddp_example_learns(lab):
-    lab.machine(2)
-    lab.cli("run", ROOT / "examples/ddp.py", *TWO_RANKS, "--trials", "3", "--seed", "0", env=GLOO)
-    assert lab.study().best_value > 0.8
-
-
-@needs("lightning")
-def test_objectives_that_spread_themselves_reach_the_study(lab):
+def test_a_rank_that_runs_the_file_again_joins_the_trial_and_names_its_failure(lab):
+    """Started as Lightning starts them, on a file that makes no `optimize` call."""
     lab.machine(2)
     script = """
-        import lightning, torch, torch.distributed as dist
-
-        class Model(lightning.LightningModule):
-            def __init__(self, trial):
-                super().__init__()
-                self.trial, self.layer = trial, torch.nn.Linear(1, 1)
-            def training_step(self, batch):
-                return self.layer(batch).sum()
-            def on_train_end(self):
-                tell(self.trial)
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters(), 0.1)
-
-        def tell(trial):
-            trial.set_user_attr(str(dist.get_rank()), trial.suggest_float("x", 0, 1))
-            dist.barrier()
-
-        def worker(rank, trial):
-            dist.init_process_group("gloo", rank=rank, world_size=2)
-            tell(trial)
+        study = optuna.create_study(storage="sqlite:///study.db")
 
         def objective(trial):
-            if (how := sys.argv[1].split(",")[trial.number]) == "spawn":
-                torch.multiprocessing.spawn(worker, (trial,), nprocs=2)
-            else:
-                trainer = lightning.Trainer(
-                    accelerator="cpu", devices=2, strategy=how, max_epochs=1, barebones=True
-                )
-                trainer.fit(Model(trial), torch.utils.data.DataLoader(torch.ones(4, 1)))
-            return 0
-
-        if __name__ == "__main__":
-            optuna.create_study().optimize(objective, n_trials=len(sys.argv[1].split(",")))
+            x = trial.suggest_float("x", 0, 1)
+            if "LOCAL_RANK" in os.environ:
+                assert trial.number == 0, "bad batch"
+                trial.set_user_attr("seen", [x, study.study_name, type(study._storage).__name__])
+                return None
+            rank = [sys.executable, os.path.abspath(sys.argv[0]), *sys.argv[1:]]
+            subprocess.run(rank, env=os.environ | {"LOCAL_RANK": "1"}, check=True)
+            return x
     """
-    for options in [
-        ("--gpus-per-trial", "2", "--", "spawn,ddp,ddp_spawn"),
-        (*TWO_RANKS, "--", "ddp"),
-    ]:
-        lab.run(script, *options, env=GLOO)
-        for trial in lab.study().trials:
-            assert trial.state.name == "COMPLETE", lab.log(trial.number)
-            assert trial.user_attrs == dict.fromkeys("01", trial.params["x"])
-
-
-@needs("tensorflow")
-def test_mirrored_strategy_spreads_over_a_trials_devices(lab):
-    lab.machine(2)
-    script = """
-        import tensorflow as tf
-
-        def objective(trial):
-            count = len(gpusched.current().gpus)
-            parts = [tf.config.LogicalDeviceConfiguration()] * count
-            tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
-            strategy = tf.distribute.MirroredStrategy([f"CPU:{n}" for n in range(count)])
-            each = strategy.run(lambda: tf.constant(trial.suggest_float("x", 1, 2), tf.float64))
-            return strategy.reduce("SUM", each, axis=None)
-    """
-    lab.run(script, "--gpus-per-trial", "2", "--trials", "1")
-    (trial,) = lab.study().trials
-    assert trial.value == 2 * trial.params["x"]
+    lab.run(script, "--gpus-per-trial", "2", "--trials", "2", "--", "--lr", "3")
+    study = lab.study(f"sqlite:///{lab.path}/study.db")
+    assert study.trials[0].user_attrs["seen"] == [
+        study.best_value,
+        study.study_name,
+        "_CachedStorage",
+    ]
+    assert lab.trials()[1]["message"] == "rank 1: AssertionError: bad batch"
 
 
 @needs("torch")

@@ -46,7 +46,7 @@ class Allocator:
 
     def move_for(self, number: int, offered: Mapping[str, str | None]) -> Move | None:
         """For a trial that has a checkpoint: the GPUs that it should be restarted on, if any."""
-        return self.elastic and self.elastic.move_for(number, self.rooms(offered))
+        return self.elastic.move_for(number, self.rooms(offered)) if self.elastic else None
 
     def grant(self, lease: Lease, now: float) -> None:
         self.held[lease.slot] = lease

@@ -223,7 +223,8 @@ class ElasticPlacement(WidePlacement):
         crowd = sum(
             (other.promised or other.gpus)[:1] == gpus[:1] for other in self._trials.values()
         )
-        return Standing(gpus, share_of(len(gpus), crowd), work, self.gauge.restart_of(course))
+        restart = self.gauge.restart_of(course)
+        return Standing(gpus, share_of(len(gpus), crowd), work, restart, not self.gauge.knows_beta)
 
     def _replan(self, rooms: Sequence[Room]) -> dict[int, Share]:
         pool = {room.gpu.uuid for room in rooms}

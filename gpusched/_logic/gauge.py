@@ -133,6 +133,10 @@ class Gauge:
             _typical((course.beta for course in courses), PRIOR.beta),
         )
 
+    @property
+    def knows_beta(self) -> bool:
+        return any(course.beta for course in self._courses.values())
+
     def scaling_of(self, course: Course) -> Scaling:
         usual = self.usual
         return Scaling(course.alpha or usual.alpha, course.beta or usual.beta)

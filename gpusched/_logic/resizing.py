@@ -17,13 +17,16 @@ class Standing:
     share: Share
     work: Work
     restart: float  # seconds
+    is_a_guess: bool = False  # no trial has been timed at two widths yet
 
     @property
     def left(self) -> float:
         return self.work.time_on(self.share)
 
     def left_on(self, share: Share) -> float:
-        return self.restart + self.work.time_on(share) + _DOUBT * self.left
+        """With a margin for what may be wrong."""
+        margin = max(_DOUBT * self.left, self.restart if self.is_a_guess else 0.0)
+        return self.restart + self.work.time_on(share) + margin
 
     def is_faster_on(self, share: Share) -> bool:
         return self.left_on(share) < self.left

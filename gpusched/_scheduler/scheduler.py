@@ -60,7 +60,7 @@ class Scheduler:
         self._began = time.monotonic() - self._call.elapsed
         self.course = Steered(self._settings.n_trials)
         self._open_trials = 0
-        self._study_is_spent = False  # its last answer
+        self._study_had_none = False  # when it was last asked for a trial
         self._attempts: dict[int, Attempt] = {}
         self._waiting: deque[Request] = deque()  # further attempts, which go before new trials
         self.failures_in_a_row = failures_in_a_row
@@ -134,7 +134,7 @@ class Scheduler:
     # ---- steering ----
 
     def steer(self, course: Steered) -> None:
-        self.course, self._study_is_spent = course, False
+        self.course, self._study_had_none = course, False
         self._recorder.write(course)
         self._pool.changed.ring()
 
@@ -177,7 +177,7 @@ class Scheduler:
         """Trials are widened only onto GPUs that no new trial is going to need."""
         if elastic := self._pool.elastic:
             new = trials_to_come(self._call, self.course.n_trials)
-            if spent or self._study_is_spent:
+            if spent or self._study_had_none:
                 elastic.to_come = 0
             elif new is None or self.course.paused:
                 elastic.to_come = None
@@ -203,7 +203,7 @@ class Scheduler:
             raise
         except BaseException as error:
             self.fail(error)
-        self._study_is_spent = answer in (Supply.SPENT, Supply.STANDBY)
+        self._study_had_none = not isinstance(answer, int)
         if not isinstance(answer, int):
             self._pool.give_back(lease)
         return answer

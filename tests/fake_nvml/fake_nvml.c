@@ -448,6 +448,19 @@ int nvmlDeviceGetCpuAffinityWithinScope(Handle h, unsigned words, unsigned long 
     return nvmlDeviceGetCpuAffinity(h, words, mask);
 }
 
+/* NVLink joins the one pair of indices in $FAKE_NVML_NVLINK, such as "1 4". */
+int nvmlDeviceGetP2PStatus(Handle first, Handle second, unsigned capability, unsigned *status) {
+    Gpu a, b;
+    TRY(device(first, &a));
+    TRY(device(second, &b));
+    NEED(status);
+    const char *pair = getenv("FAKE_NVML_NVLINK");
+    int i = -1, j = -1, x = a.index, y = b.index;
+    if (pair) sscanf(pair, "%d %d", &i, &j);
+    *status = capability == 2 && ((x == i && y == j) || (x == j && y == i)) ? 0 : 5;
+    return OK;
+}
+
 /* Indices 0-1, 2-3, ... share a PCIe switch (10); 0-3, 4-7, ... a NUMA node (40); else 50. */
 int nvmlDeviceGetTopologyCommonAncestor(Handle first, Handle second, unsigned *level) {
     Gpu a, b;
