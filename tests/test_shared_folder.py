@@ -81,6 +81,15 @@ def test_a_killed_node_is_shown_as_such_and_comes_back_to_its_place(lab):
     assert all(f"{node['name']} CPU 0" in page for node in found["nodes"])
 
 
+def test_rerun_failed_comes_to_each_nodes_trials_in_turn(lab):
+    lab.write("def objective(trial):\n    meet(trial, 2)\n    return 1 / (trial.number > 1)")
+    for node in [lab.start(*JOIN, "--total-trials", 2) for _ in range(2)]:
+        node.finish(1)
+    assert "Repeat the command" in lab.cli("resume", "run", "--rerun-failed").err
+    assert "Repeat the command" not in lab.cli("resume", "run", "--rerun-failed").err
+    assert {trial["replaces"] for trial in status(lab)["trials"][2:]} == {0, 1}
+
+
 def test_a_requeued_job_script_of_the_users_own_resumes(lab):
     lab.write("def objective(trial):\n    Path('here').touch()\n    until('go')\n    return 0")
     command = ["run", "study.py", "--trials", 2, "--cpu-slots", 1, "--dir", "run"]
@@ -126,6 +135,7 @@ def test_a_printed_script_is_valid_keeps_text_as_text_and_has_no_password(lab):
         (["--sbatch", "partition=gpu"], "is no sbatch option"),
         (["--sbatch", "--comment='a\nb'"], "line break"),
         (["--slurm-setup", "export DB=postgresql://me:pw@db/x"], "holds a secret"),
+        (["--slurm-print", "--", "\udcff"], "is no UTF-8"),
         (["--slurm-nodes", "0"], "--slurm-nodes '0'"),
         ([], "sbatch is not on the PATH"),
     ],

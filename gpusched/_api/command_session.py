@@ -11,13 +11,14 @@ from gpusched._api.session import Home, Session
 from gpusched._gpus.discovery import discover
 from gpusched._gpus.probe import Probe
 from gpusched._record.folder import RunFolder, Seat, new_folder
-from gpusched._record.seats import take_seat
+from gpusched._record.seats import nodes_with_failures, take_seat
 from gpusched._values.context import assignment
 from gpusched._values.errors import SetupError
 from gpusched._values.events import Invocation
 from gpusched._values.settings import BUDGET, Settings, parse_settings
 from gpusched._values.study_flags import STUDY_FLAGS, parse_study_flags
 from gpusched._values.text import Secrets, hide_url_passwords
+from gpusched._views.console import say
 from gpusched._worker.reentry import ADVICE
 
 
@@ -62,7 +63,12 @@ class CommandSession(Session):
         """This node's place in the folder, if it is one that nodes can share."""
         seat, resume = self.seat(), self.settings.resume
         joins = root.is_shared or root.seat() if resume else self.settings.total_trials is not None
-        return take_seat(root, seat, resume) if seat and joins else None
+        if not (seat and joins):
+            return None
+        node = take_seat(root, seat, resume, self.settings.rerun_failed)
+        if self.settings.rerun_failed and {*nodes_with_failures(root)} - {node}:
+            say(["This runs one node's failed trials again. Repeat the command for the others'."])
+        return node
 
     def invocation(self) -> Invocation:
         hide, typed = Secrets(os.environ).hide, self._invocation

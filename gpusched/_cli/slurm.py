@@ -83,7 +83,8 @@ def node(script: Annotated[str | None, typer.Argument()] = None) -> None:
         place = own_node(RunFolder(Path(plan.folder)))
     except (msgspec.DecodeError, KeyError):
         raise SetupError("This command is for the job scripts of --slurm-nodes.") from None
-    sys.exit(Warden(place).run(lambda: _work(plan, place, was_submitted=script is not None)))
+    warden = Warden(place, all_must_run=plan.rerun_failed)
+    sys.exit(warden.run(lambda: _work(plan, place, was_submitted=script is not None)))
 
 
 def _work(plan: "Plan", place: "RunFolder", was_submitted: bool) -> None:

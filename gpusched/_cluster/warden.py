@@ -48,7 +48,9 @@ def deserves_requeue(job: Job, restarts: int, time_is_up: bool) -> bool:
 
 
 class Warden:
-    def __init__(self, node: RunFolder) -> None:
+    def __init__(self, node: RunFolder, all_must_run: bool) -> None:
+        """With --rerun-failed, each node has trials of its own to run again."""
+        self._all_must_run = all_must_run
         self._node, self._job = node, jobfiles.read_note(node, jobfiles.JOB_ID)
         self._received: set[int] = set()
         self._requeued = False
@@ -74,9 +76,9 @@ class Warden:
         self._log = OutputLog(path, Settings().log_limit, Secrets(os.environ))
         status = self._attend(output)
         self._node.show_life(False)
-        if status == 0:
+        if status == 0 and not self._all_must_run:
             self._call_off_the_rest()
-        elif self._received:
+        elif status and self._received:
             self._consider_requeue()
         self._explain(status, self._log.close())
         if status == 0 and not self._received:

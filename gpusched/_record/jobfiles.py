@@ -37,7 +37,10 @@ def has_logged_in_this_job(node: RunFolder) -> bool:
 
 
 def plan_text(plan: Plan) -> str:
-    return msgspec.json.format(msgspec.json.encode(plan)).decode()
+    try:
+        return msgspec.json.format(msgspec.json.encode(plan)).decode()
+    except UnicodeEncodeError as error:
+        raise SetupError(f"{error.object!r} is no UTF-8, so no job can be given it.") from None
 
 
 def read_plan(folder: RunFolder) -> Plan | None:

@@ -11,7 +11,7 @@ from gpusched._values.errors import SetupError
 _SECONDS_TO_SIGN = 1.0  # between a node's taking its lock and writing in it
 
 
-def take_seat(root: RunFolder, seat: Seat, resuming: bool) -> RunFolder:
+def take_seat(root: RunFolder, seat: Seat, resuming: bool, rerun_failed: bool) -> RunFolder:
     """The first comer has the folder itself. A node that comes back has its old place."""
     if not root.nodes() and root.occupy(seat, only_if_new=True):
         return root
@@ -22,7 +22,8 @@ def take_seat(root: RunFolder, seat: Seat, resuming: bool) -> RunFolder:
         raise root.in_use()
     if not resuming:
         check_same_study(root, seat)
-    for node in [*here, *seats] if resuming else here:
+    failed = nodes_with_failures(root) if rerun_failed else []
+    for node in [*(n for n in failed if n in seats), *here, *seats] if resuming else here:
         if not node.is_live() and node.occupy(seat):
             return node
     if list(seats) == [root] and not _counts(root) and root.occupy(seat):
@@ -32,6 +33,11 @@ def take_seat(root: RunFolder, seat: Seat, resuming: bool) -> RunFolder:
     names = (host if count == 1 else f"{host}-{count}" for count in itertools.count(1))
     places = (RunFolder(root.path, name) for name in names)
     return next(node for node in places if node.occupy(seat, only_if_new=True))
+
+
+def nodes_with_failures(root: RunFolder) -> list[RunFolder]:
+    names = {trial.node for group in root.whole().summary().failure_groups() for trial in group}
+    return [node for name, node in root.nodes().items() if name in names]
 
 
 def check_same_study(root: RunFolder, seat: Seat) -> None:

@@ -1,5 +1,6 @@
 """`gpusched status --watch`: the live view, from another terminal. A submitter has it too."""
 
+import shlex
 import signal
 import sys
 import time
@@ -75,7 +76,7 @@ def watch_nodes(
         PlainLines(folder, settings.quiet, stream),
         *([] if settings.quiet else board_on(stream)),
     ]
-    run, nodes = follower.tracker.run, known
+    run, nodes, later = follower.tracker.run, known, folder.later_studies()
     try:
         while True:
             jobs, was_live = queue.jobs(), folder.is_live()  # first, so that last words are read
@@ -85,13 +86,25 @@ def watch_nodes(
                 break
             said = {(node.name, node.state, node.message) for node in before}
             if news := [n for n in nodes if (n.name, n.state, n.message) not in said]:
-                say((n.line() for n in news if n.state in _NOT_IN_EVENTS and n.message), stream)
+                say((node.line() for node in news if _is_untold(node, run)), stream)
                 queue.hurry()
+            for study in folder.later_studies()[len(later) :]:
+                later.append(study)
+                path = shlex.quote(lines.show_path(study.path))
+                say(
+                    [f"A further study begins. To follow it: gpusched status --watch {path}"],
+                    stream,
+                )
             time.sleep(_NODES_POLL_SECONDS)
     finally:
         follower.close()
     say([*standing_lines(run, folder, False, nodes), *lines.next_steps(run, folder)], stream)
     return _exit_status(run, nodes)
+
+
+def _is_untold(node: NodeState, run: RunSummary) -> bool:
+    ended = run.nodes[node.name].ended if node.name in run.nodes else None
+    return node.state in _NOT_IN_EVENTS and node.message not in ("", ended and ended.message)
 
 
 class _Queue:
