@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,31 @@ def find_pg_ctl():
     return shutil.which("pg_ctl") or (installed[-1] if installed else None)
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+_PROXY = """
+import os, sys, optuna
+storage = optuna.storages.get_storage(os.environ["GPUSCHED_STORAGE"])
+optuna.storages.run_grpc_proxy_server(storage, host="127.0.0.1", port=int(sys.argv[1]))
+"""
+
+
+@contextmanager
+def grpc_proxy(url):
+    """Optuna's proxy in front of a database: its address, and its process."""
+    port, env = free_port(), os.environ | {"GPUSCHED_STORAGE": url}
+    command = [sys.executable, "-c", _PROXY, str(port)]
+    with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as process:
+        try:
+            yield f"grpc://127.0.0.1:{port}", process
+        finally:
+            process.kill()
+
+
 class Postgres:
     password = "correct-horse"
 
@@ -26,9 +52,7 @@ class Postgres:
         (self._folder / "password").write_text(self.password)
         if self._user:
             shutil.chown(self._folder, self._user)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self._port = probe.getsockname()[1]
+        self._port = free_port()
         self.url = f"postgresql+psycopg2://me:{self.password}@127.0.0.1:{self._port}/postgres"
         self._control("initdb", "-o", "-U me -A password --pwfile password --no-sync -E UTF8")
 

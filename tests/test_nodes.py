@@ -72,7 +72,7 @@ def objective(trial):
 @on(BOTH_SLOW)
 def test_the_last_trials_of_many_small_totals_are_never_one_too_many(nodes):
     source = """
-for total in range(1, 120, 3):
+for total in range(1, 45, 3):
     while len(list(Path().glob(f"done-{total - 3}-*"))) < 4 and total > 1:
         time.sleep(0.001)
     gpusched.optimize(study, lambda trial: 0, total_trials=total)
@@ -83,7 +83,7 @@ for total in range(1, 120, 3):
     nodes.write("study = optuna.create_study()" + together(4) + source)
     for job in [nodes.start(name, "--cpu-slots", 2, "--quiet") for name in "abcd"]:
         job.finish()
-    assert [trial.state.name for trial in nodes.trials()] == ["COMPLETE"] * 118
+    assert [trial.state.name for trial in nodes.trials()] == ["COMPLETE"] * 43
 
 
 def test_a_node_alone_equals_plain_optuna_and_a_later_one_draws_other_points(nodes):

@@ -32,6 +32,7 @@ from gpusched._study.recovery import recover
 from gpusched._study.requests import Requests
 from gpusched._study.roster import Roster
 from gpusched._study.sqlite import is_private, is_sqlite, refuse_second_node
+from gpusched._study.storages import quickest
 from gpusched._study.watched import WatchedStorage, is_in_memory, storage_url
 from gpusched._values.errors import one_line
 from gpusched._values.events import Notice, StudyStopped, TrialQueued
@@ -60,7 +61,7 @@ class StudyAdapter:
         self._study, self._settings, self._hooks, self._recorder = study, settings, hooks, recorder
         self._ledger = Ledger(study, recorder)
         self._requests = Requests(study, recorder)
-        self._patience = Patience(study._storage, recorder)
+        self._patience = Patience(quickest(study), recorder)
         self._mirror: Mirror | None = None
         self._fleet: Fleet | None = None
         self._running: dict[int, optuna.Trial] = {}

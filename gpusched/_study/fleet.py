@@ -19,8 +19,8 @@ from gpusched._values.events import Notice
 from gpusched._values.outcome import failure
 from gpusched._values.units import counted
 
-_SHORTEST_REST, _LONGEST_REST = 0.2, 5.0
-_REST_PER_LOOK = 20  # so that waiting nodes leave the storage to the working ones
+_SHORTEST_REST, _LONGEST_REST = 0.1, 5.0
+_REST_PER_LOOK = 10  # so that waiting nodes leave the storage to the working ones
 _SURPLUS = failure("interrupted", "another node took its place while this one was out of reach")
 
 Plan = FrozenTrial | Supply
@@ -46,13 +46,13 @@ class Fleet:
         self._study, self._recorder = ledger.study, ledger.recorder
         self._rests_until: float | None = None
         self._rests_for = Supply.LATER
+        self._look_seconds = 0.0
         self._has_drawn = False
         self.forebears: dict[int, list[FrozenTrial]] = {}  # of each replacement, the latest first
 
     def open_trial(self, budget: Budget, sweep: Callable[[], None]) -> optuna.Trial | Supply:
         if self._rests_until is not None and time.monotonic() < self._rests_until:
             return self._rests_for
-        began = time.monotonic()
         sweep()
         # A node that had nothing to do looks first, and so writes nothing while it waits.
         plan = Supply.READY if self._rests_until is None else self._plan(self.look(), budget)
@@ -61,7 +61,7 @@ class Fleet:
         self._rests_until = None
         if answer is Supply.LATER or answer is Supply.STANDBY:
             self._rests_for = answer
-            rest = max(_SHORTEST_REST, _REST_PER_LOOK * (time.monotonic() - began))
+            rest = max(_SHORTEST_REST, _REST_PER_LOOK * self._look_seconds)
             self._rests_until = time.monotonic() + min(rest, _LONGEST_REST)
         elif isinstance(answer, optuna.Trial) and not self._has_drawn:
             self._has_drawn = True
@@ -165,7 +165,9 @@ class Fleet:
 
     def look(self) -> list[FrozenTrial]:
         """The study's trials, after those of dead nodes have been failed."""
+        began = time.thread_time()
         trials = self._ledger.all_trials()
+        self._look_seconds = time.thread_time() - began
         running = [t for t in trials if t.state == TrialState.RUNNING]
         others = [t for t in running if t.number not in self._running]
         # Any of this node's own was made by a call whose answer was lost on the way.

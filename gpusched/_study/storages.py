@@ -16,6 +16,7 @@ import optuna
 from optuna.storages import BaseStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileSymlinkLock
 
+from gpusched._study.watched import storage_url
 from gpusched._values.errors import SetupError, one_line
 from gpusched._values.text import Secrets
 
@@ -54,6 +55,16 @@ def open_storage(place: str) -> BaseStorage:
             error = error.__cause__
         message = f"The storage {place} cannot be opened: {one_line(error)}"
         raise SetupError(Secrets({"url": place}).hide(message)) from None
+
+
+def quickest(study: optuna.Study) -> BaseStorage:
+    """The study's storage, or something quicker that does the same."""
+    if not (storage_url(study._storage) or "").startswith("postgresql"):
+        return study._storage
+    from gpusched._study.postgres import with_shortcuts  # it loads SQLAlchemy
+
+    storage: BaseStorage = with_shortcuts(study._storage, study._study_id)
+    return storage
 
 
 def despite_races(open_database: Callable[[], T]) -> T:
