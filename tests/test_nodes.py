@@ -53,6 +53,7 @@ def take_part(count):
 def test_nodes_that_start_at_once_make_one_study_of_the_total(nodes):
     source = """
 study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, n_startup_trials=99))
+study.enqueue_trial({"x": 0.5})  # on each node, and wanted once
 
 def objective(trial):
     take_part(3)
@@ -228,6 +229,56 @@ def test_a_node_that_leaves_hands_its_trials_to_one_that_comes_later(nodes):
     assert [t.value for t in trials[2:4]] == [-t.params["x"] for t in trials[:2]]
 
 
+@cluster
+@pytest.mark.skipif(optuna.__version__ < "4.3", reason="a journal's lock never expires")
+def test_a_node_that_dies_in_the_middle_of_a_line_leaves_the_journal_usable(nodes):
+    doomed = begin_on_a(nodes)
+    other = join_as(nodes, "b")
+    journal = nodes.lab.path / nodes.storage
+    optuna.storages.journal.JournalFileSymlinkLock(str(journal)).acquire()
+    with journal.open("a") as file:
+        file.write('{"op_code":5,"wor')
+    doomed.process.kill()
+    other.finish()
+    assert_taken_over_once(nodes)
+
+
+@FAR
+@cluster
+@pytest.mark.parametrize("sampler", ["RandomSampler()", "GridSampler({'x': [0, 1, 2]})"])
+def test_a_node_that_was_frozen_in_its_turn_adds_no_trial_to_the_total(nodes, sampler):
+    source = f"""
+study = optuna.create_study(sampler=optuna.samplers.{sampler})
+objective = lambda trial: trial.suggest_int("x", 0, 2)
+create = study._storage.create_new_trial
+
+def freeze_and_create(*args):
+    Path("ready").touch()
+    until("go")
+    return create(*args)
+
+if NODE == "a":
+    study._storage.create_new_trial = freeze_and_create
+"""
+    nodes.write(source)
+    flags = ["--cpu-slots", 1, "--lease", 3, *["--total-trials", 3] * ("Grid" not in sampler)]
+    frozen = nodes.start("a", *flags, far=True)
+    nodes.lab.wait_for_file("ready")
+    scheduler = freeze(frozen)
+    nodes.start("b", *flags).finish()
+    (nodes.lab.path / "go").touch()
+    scheduler.resume()
+    frozen.finish()
+    nodes.lab.cli("resume", nodes.folder("a"), env=nodes.env("a"))
+    assert [trial.state.name for trial in nodes.trials()] == ["COMPLETE"] * 3 + ["FAIL"]
+
+
+def freeze(job):
+    (scheduler,) = psutil.Process(job.process.pid).children()
+    scheduler.suspend()
+    return scheduler
+
+
 def beats(nodes, count):
     """Returns once each node that holds a lease has renewed it so many times."""
     seen, read_leases = set(), nodes.lease_reader()
@@ -260,8 +311,7 @@ def test_a_far_node_is_left_alone_until_its_lease_runs_out(nodes):
 def test_a_frozen_node_that_comes_back_doubles_no_result(nodes, meanwhile):
     frozen = begin_on_a(nodes, "--lease", 3, far=True)
     other = join_as(nodes, "b", "--lease", 3)
-    (scheduler,) = psutil.Process(frozen.process.pid).children()
-    scheduler.suspend()
+    scheduler = freeze(frozen)
     other.finish()
     if meanwhile == "has finished":
         (nodes.lab.path / "go").touch()

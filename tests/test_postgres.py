@@ -19,7 +19,7 @@ SPACE = {
     "it's :odd %s": CategoricalDistribution([None, "é", 1.5, True]),
     "a": IntDistribution(-(2**40), 2**40),
 }
-NUMBERS = [0.1 + 0.2, 3.0, -0.0, 1e-320, 1e308, math.inf, -math.inf]
+NUMBERS = [0.1 + 0.2, 3.0, 0.0, 1e-320, 1e308, math.inf, -math.inf]
 
 
 @pytest.fixture

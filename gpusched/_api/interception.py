@@ -37,6 +37,7 @@ class Interception:
         self.said: set[str] = set()  # why a search ran without the pool
         self._session, self._pid = session, os.getpid()
         self._created = 0
+        self._additions: Any = None
         self._turn = threading.Lock()
         root = session.root if session.settings.resume else None
         recorded = [f.summary() for f in [root, *root.later_studies()]] if root else []
@@ -146,9 +147,16 @@ class Interception:
         if not self.catching_up:
             original(**keywords)
 
-    def _add_trial(self, original: Any, study: Any, *args: Any, **kwargs: Any) -> None:
+    def _add_trial(self, original: Any, study: Any, trial: Any) -> None:
+        from gpusched._study.additions import Additions
         from gpusched._study.watched import is_in_memory
 
+        settings = self._session.settings
         is_new = is_in_memory(study._storage) and not self._session.knows(study)
-        if is_new or not self.catching_up:
-            original(study, *args, **kwargs)
+        if not is_new and self.catching_up:
+            return
+        if settings.total_trials is None:
+            original(study, trial)
+        else:
+            self._additions = self._additions or Additions(settings.lease)
+            self._additions.add_once(study, trial, lambda marked: original(study, marked))

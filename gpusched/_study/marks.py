@@ -19,6 +19,7 @@ OWNER = "gpusched:owner"
 CAUSE = "gpusched:cause"
 REPLACES = "gpusched:replaces"
 SURPLUS = "gpusched:surplus"  # it was made in vain, and nothing has to take its place
+ADDED = "gpusched:added"  # by the script, and which of its additions it is
 # On the study, each followed by a node's name.
 LEASE = "gpusched:lease:"
 TURN = "gpusched:turn:"

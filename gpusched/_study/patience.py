@@ -43,7 +43,8 @@ def _is_passing(error: BaseException | None) -> bool:
 class Patience:
     """Retries single storage calls, so that the sampler never sees the outage."""
 
-    def __init__(self, storage: BaseStorage, recorder: Recorder) -> None:
+    def __init__(self, storage: BaseStorage, recorder: Recorder | None) -> None:
+        """Without a recorder there is nowhere to explain a wait, so errors are raised."""
         self._storage, self._recorder = storage, recorder
         self._giving_up = threading.Event()
         self._given_up: str | None = None
@@ -64,12 +65,14 @@ class Patience:
             raise StorageFailed(f"The study's storage is not available: {reason}")
 
     def __call__(self, method: str, *args: object, **kwargs: object) -> Any:
+        if self._recorder is None:
+            return getattr(self._storage, method)(*args, **kwargs)
         pause, waited = 0.1, False
         while self._given_up is None:
             try:
                 result = getattr(self._storage, method)(*args, **kwargs)
             except Exception as error:
-                reason = self._reason(error)
+                reason = self._reason(error, self._recorder)
             else:
                 if waited:
                     self._recorder.write(Waiting({}))
@@ -81,9 +84,10 @@ class Patience:
             pause, waited = min(pause * 2, _LONGEST_PAUSE), True
         raise StorageFailed(f"The study's storage is not available: {self._given_up}")
 
-    def _reason(self, error: Exception) -> str:
+    @staticmethod
+    def _reason(error: Exception, recorder: Recorder) -> str:
         """Raises unless the error is worth waiting out."""
-        reason: str = self._recorder.secrets.hide(one_line(_root(error)))
+        reason: str = recorder.secrets.hide(one_line(_root(error)))
         if _is_passing(error):
             return reason
         if isinstance(error, OSError) or _LASTING.search(reason):

@@ -113,8 +113,11 @@ class Roster:
             return self._rivals()
         self._meet(beats)
         taking = (node for node, has_turn in _under(marks.TURN, attrs).items() if has_turn)
-        others = (node for node in taking if node != self.node and beats.get(node))
-        return [node for node in others if not self.is_dead(node, beats[node])]
+        others = {node for node in taking if node != self.node and beats.get(node)}
+        dead = {node for node in others if self.is_dead(node, beats[node])}
+        for node in dead:  # or each later node would wait a whole lease for it
+            self._write(marks.TURN + node, False)
+        return sorted(others - dead)
 
     def _write(self, key: str, value: object) -> None:
         self._patience("set_study_system_attr", self._id, key, value)

@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 from urllib.parse import urlsplit
 
 import optuna
@@ -35,6 +35,14 @@ class _JournalLock(JournalFileSymlinkLock):
         keywords = {"grace_period": _STALE_LOCK_SECONDS} if can_expire else {}
         super().__init__(os.path.abspath(path), **keywords)  # a relative link would dangle
 
+    def acquire(self) -> bool:
+        """Optuna would append to a line that a dying node has torn, and never read on from it."""
+        super().acquire()
+        with suppress(OSError), open(self._lock_target_file, "r+b") as file:
+            if _is_torn(file):
+                file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+        return True
+
     def release(self) -> None:
         with suppress(RuntimeError):  # taken from a frozen node, whose line is written all the same
             super().release()
@@ -48,7 +56,7 @@ def open_storage(place: str) -> BaseStorage:
         if "://" in place:
             return optuna.storages.get_storage(despite_races(lambda: _database(place)))
         path = os.path.abspath(place)
-        _mend_journal(path)
+        _check_journal(path)
         return optuna.storages.JournalStorage(JournalFileBackend(path, _JournalLock(path)))
     except Exception as error:
         while isinstance(error.__cause__, Exception):
@@ -105,18 +113,16 @@ def _proxy(url: str) -> BaseStorage:
     return proxy
 
 
-def _mend_journal(path: str) -> None:
-    """Optuna would append to a torn last line, and then be unable to read the file."""
+def _is_torn(file: IO[bytes]) -> bool:
+    size = os.fstat(file.fileno()).st_size
+    return size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+
+
+def _check_journal(path: str) -> None:
     with suppress(FileNotFoundError), open(path, "r+b") as file:
-        size = os.fstat(file.fileno()).st_size
         if not b'{"op_code":'.startswith(file.read(11)):
             raise ValueError("it is no Optuna journal")
-        if size == 0 or os.pread(file.fileno(), 1, size - 1) == b"\n":
-            return
-        lock = _JournalLock(path)  # another worker may be in the middle of that line
-        lock.acquire()
-        try:
-            file.seek(0)
-            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
-        finally:
+        if _is_torn(file):  # taking the lock mends it, or waits for whoever is writing that line
+            lock = _JournalLock(path)
+            lock.acquire()
             lock.release()
