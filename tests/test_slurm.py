@@ -264,6 +264,8 @@ def test_the_submitter_can_leave_and_orders_reach_every_node(lab, head):
     assert "The jobs go on" in submitter.finish(130).err
     waiting = [node["name"] for node in head.status()["nodes"] if node["state"] == "queued"]
     assert head.cli("control", "pause", "run").out.count("Paused") == 2
+    refusal = head.cli("control", "add-gpu", 0, "run", "--node", "node-1", status=2).err
+    assert refusal == "node-1: This run uses CPU slots, not GPUs.\n"
     number = (lab.path / "hangs-1").read_text()
     assert "node-1: Trial" in head.cli("control", "kill", number, "run").out
     assert f"{waiting[0]}: Its job was still queued" in head.cli("control", "stop", "run").out

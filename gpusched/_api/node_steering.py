@@ -67,5 +67,9 @@ def _deliver(
         plan = read_plan(place)
         python = str((plan and plan.slurm_flags.get("slurm_python")) or sys.executable)
         command = [python, "-m", "gpusched", "control", *words, str(place.path), "--node", name]
-        return commands.run_beside(job, *command).removeprefix(f"{name}: ")
+        try:
+            return commands.run_beside(job, *command).removeprefix(f"{name}: ")
+        except commands.SlurmError as error:  # the node's refusal, then srun's note of its status
+            refusal = str(error).removeprefix(f"{name}: ").partition("\nsrun: error:")[0]
+            raise SetupError(refusal) from None
     return give_order(place, order)

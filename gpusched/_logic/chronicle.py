@@ -83,6 +83,8 @@ class Chronicle:
             case ev.GpusSampled():
                 self._sample(event)
             case ev.RunStarted() if event.node:
+                if self.clock and sum(not node.ended for node in self.run.nodes.values()) == 1:
+                    self.restarts.append(self.clock)
                 for gpu in event.gpus:
                     self._hold(gpu.uuid)
             case ev.RunEnded() if event.node:
