@@ -57,7 +57,7 @@ def spreading(session: nox.Session) -> None:
 def cluster(session: nox.Session) -> None:
     """Several nodes, with real servers. A test skips, and says why, if its server is missing."""
     session.install("-e", ".[test,report]", "psycopg2-binary", "boto3", "moto[server]")
-    session.install("grpcio", "protobuf", "scipy")
+    session.install("grpcio", "protobuf", "scipy", "psycopg[binary]")
     _compile(session)
     session.run("pytest", "-n", "2", "--dist", "worksteal", "-m", "cluster", *session.posargs)
 

@@ -87,7 +87,8 @@ class Lab:
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(("CUDA_", "GPUSCHED_")) and not name.endswith("_THREADS")
+            if not name.startswith(("CUDA_", "GPUSCHED_", "SLURM_"))
+            and not name.endswith("_THREADS")
         }
         self.env = inherited | {
             "GPUSCHED_TEST": self._mark,
