@@ -33,7 +33,7 @@ from postgres_server import Postgres, grpc_proxy  # noqa: E402
 
 SLOTS, TRIALS_PER_NODE, TARGET = 4, 120, 3.4
 PARAMETERS, REPORTS = 5, 10
-CROWD, WARM_UP, TIMED = 256, 8, 40
+CROWD, WARM_UP, TIMED = 256, 8, 20
 SPACE = {f"x{i}": optuna.distributions.FloatDistribution(0, 1) for i in range(PARAMETERS)}
 LENGTHS = {"a minute": 60, "an hour": 3600}
 _names = (f"study-{number}" for number in itertools.count())

@@ -63,6 +63,8 @@ def test_the_shortcuts_read_and_write_what_optuna_does(postgres, far_from_greenw
         assert math.isnan(stored.intermediate_values[1])
         assert stored.user_attrs == {"k'": {"n": [1, 2.0, None, "\0"]}}
         plain.set_trial_state_values(trial_id, TrialState.COMPLETE, [value, 1])
+        done = quick.get_all_trials(study._study_id, states=[TrialState.COMPLETE])
+        assert done[-1].values == [value, 1]
     study.enqueue_trial({"a": 1})
     assert_same()
     assert len(quick.get_all_trials(study._study_id, states=[TrialState.WAITING])) == 1

@@ -59,6 +59,11 @@ def _upsert(table: str, key: str, columns: dict[str, str]) -> sqlalchemy.TextCla
 
 _ONE_TRIAL = _trials_where("trial_id = :id")
 _CHANGED_TRIALS = _trials_where("study_id = :id AND (trial_id > :last OR trial_id = ANY(:open))")
+# All that a pruner needs, whose cost would otherwise grow with the number of GPUs.
+_NEW_OR_FINISHED_TRIALS = _trials_where(
+    "study_id = :id AND (trial_id > :last "
+    "OR trial_id = ANY(:open) AND state NOT IN ('RUNNING', 'WAITING'))"
+)
 _SET_REPORT = _upsert(
     "intermediate_values",
     "step",
@@ -116,7 +121,9 @@ class _Shortcuts:
         if study_id != self._study_id:
             return self._storage.get_all_trials(study_id, deepcopy, states)
         last, unfinished = next(reversed(self._trials), -1), [-1, *self._open]
-        for trial_id, text in self._run(_CHANGED_TRIALS, id=study_id, last=last, open=unfinished):
+        wants_open = states is None or TrialState.RUNNING in states or TrialState.WAITING in states
+        query = _CHANGED_TRIALS if wants_open else _NEW_OR_FINISHED_TRIALS
+        for trial_id, text in self._run(query, id=study_id, last=last, open=unfinished):
             if self._open.get(trial_id) != text:
                 self._open[trial_id] = text
                 trial = self._trials[trial_id] = _parse(trial_id, text)
