@@ -143,15 +143,14 @@ def storage_costs(label, place, direct, servers):
     for kind, one, many in zip(("a node's time", "server CPU"), alone, crowded, strict=True):
         if many:
             print(f"  {label}, {kind}: {one * 1e3:.0f} ms; {many * 1e3:.0f} ms among {CROWD}")
-    slope = max(crowded.node - alone.node, 1e-9) / CROWD
     for length, seconds in LENGTHS.items():
-        gpus = max(0, (seconds / 8 - alone.node) / slope)
-        text = f"    trials of {length}: a node of 8 GPUs is saturated at {gpus:,.0f} GPUs in all"
+        text = f"    trials of {length}: {seconds / alone.node:,.0f} GPUs on one node"
         if crowded.server:
             gpus = gpus_at_limit(alone.server, crowded.server, seconds)
-            text += f", one core of the server at {gpus:,.0f}"
+            text += f"; {gpus:,.0f} in all for one core of the server"
+        else:  # a file has one lock, which is at worst held all the time
+            text += f"; at least {gpus_at_limit(alone.node, crowded.node, seconds):,.0f} in all"
         print(text)
-    return alone
 
 
 def connections_of_a_node(server):
@@ -189,9 +188,7 @@ def costs(server):
     print(f"    connections of a node: {connections_of_a_node(server)}")
     with tempfile.TemporaryDirectory() as folder:
         journal = f"{folder}/study.journal"
-        alone = storage_costs("journal file", journal, journal, list)
-        limits = ", ".join(f"{seconds / alone.node:,.0f} for {k}" for k, seconds in LENGTHS.items())
-        print(f"    GPUs if all of that time holds the file's one lock: {limits}")
+        storage_costs("journal file", journal, journal, list)
     sampler_costs()
     if importlib.util.find_spec("grpc"):
         with grpc_proxy(server.url) as (address, proxy):

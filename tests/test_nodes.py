@@ -61,8 +61,9 @@ def objective(trial):
     return trial.suggest_float("x", 0, 1)
 """
     nodes.write("import optuna.storages._rdb.models\n" + together(3) + ALL_TAKE_PART + source)
-    for job in [nodes.start(name, "--total-trials", 40, "--cpu-slots", 3) for name in "abc"]:
-        job.finish()
+    jobs = [nodes.start(name, "--total-trials", 40, "--cpu-slots", 3) for name in "abc"]
+    for job in jobs:
+        assert "The study has 40 trials from all its runs" in job.finish().err
     trials = nodes.trials()
     assert [trial.state.name for trial in trials] == ["COMPLETE"] * 40
     assert len({trial.params["x"] for trial in trials}) == 40

@@ -140,7 +140,19 @@ class Fleet:
             return Supply.STANDBY
         if state is Supply.SPENT and has_room:
             self._recorder.write(Notice("Every point of the search space has been tried."))
+        if state is Supply.SPENT and not self._running:
+            self._sum_up(trials)
         return state
+
+    def _sum_up(self, trials: list[FrozenTrial]) -> None:
+        """The run's own closing summary knows only the trials of this node."""
+        if not any(map(marks.is_from_another_process, trials)):
+            return
+        text = f"The study has {counted(marks.counted_trials(trials), 'trial')} from all its runs."
+        with suppress(ValueError, RuntimeError):  # none is complete, or there is no single best
+            best = self._study.best_trial
+            text += f" The best of all is trial {best.number}, with {best.value:.6g}."
+        self._recorder.write(Notice(text))
 
     def _replace(self, old: FrozenTrial, trials: list[FrozenTrial]) -> optuna.Trial:
         forebears = marks.lineage(old, trials)
