@@ -20,7 +20,7 @@ INTEGRATIONS = [
     *["ipykernel", "nbclient", "psycopg2-binary", "playwright", "optuna-dashboard"],
 ]
 BENCHMARKS = [
-    *["speed", "scale", "commands", "views"],
+    *["speed", "scale", "commands", "views", "nodes"],
     *["packing_simulated", "packing_stand_in", "packing_decision"],
     *["elastic_simulated", "elastic_stand_in"],
 ]
@@ -109,6 +109,8 @@ def bench(session: nox.Session) -> None:
     """Every benchmark, or one: nox -s bench -- speed ray-reuse optuna-distributed"""
     session.install(".", *FRAMEWORKS[:1])
     name, *arguments = session.posargs or [None]
+    if name in (None, "nodes"):
+        session.install("psycopg2-binary", "grpcio", "protobuf")
     if any(word.startswith("ray") for word in arguments):
         session.install("ray[tune]")
     if "optuna-distributed" in arguments:
