@@ -100,6 +100,22 @@ def test_what_a_leaving_node_saves_last_reaches_the_next_or_the_loss_is_told(lab
     assert ("Use a shared file system, or --artifacts" in err) != has_store
 
 
+@cluster
+def test_a_damaged_checkpoint_in_the_store_is_told_and_leaves_no_part_behind(lab):
+    nodes = Nodes(lab, "s.journal")
+    flags = ["--total-trials", 1, "--cpu-slots", 1, "--artifacts", "store"]
+    nodes.write(GOES_ON)
+    leaver = nodes.start("a", *flags)
+    lab.wait_for_file("run-a/trials/0/checkpoint/deep/state")
+    leaver.process.terminate()
+    leaver.finish(143)
+    shutil.rmtree(nodes.folder("a"))
+    for path in (lab.path / "store").iterdir():
+        path.write_bytes(path.read_bytes().partition(b"the way out")[0])
+    assert "Trial 1 starts without it" in nodes.start("b", *flags).finish().err
+    assert nodes.trials()[1].value == -1
+
+
 SAVES = """
 def objective(trial):
     (gpusched.current().checkpoint_dir / "model").write_text(f"model of {trial.number}")
@@ -149,6 +165,12 @@ def test_a_failed_upload_is_told_and_tried_again_and_fails_no_trial(lab, s3, men
         assert lab.log(number, "checkpoint/model") == f"model of {number}"
         assert holds(s3, f"model of {number}") and holds(s3, f"log of {number}")
     assert not list(lab.folder.glob("trials/*/.not-uploaded"))
+    study, store = lab.study(), optuna.artifacts.Boto3ArtifactStore(s3.bucket)
+    for meta in optuna.artifacts.get_all_artifact_meta(study.best_trial, storage=study._storage):
+        optuna.artifacts.download_artifact(
+            artifact_store=store, artifact_id=meta.artifact_id, file_path=lab.path / meta.filename
+        )
+    assert (lab.path / "output.log").read_text() == lab.log(0, "output.log")
 
 
 @pytest.mark.parametrize(

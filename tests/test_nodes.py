@@ -341,6 +341,28 @@ def test_an_outage_longer_than_the_lease_makes_no_node_look_dead(nodes, postgres
 
 @cluster
 @on(["postgres"])
+def test_a_late_heartbeat_does_not_fail_a_trial_whose_node_has_its_lease(lab, nodes, postgres):
+    source = f"""
+storage = optuna.storages.RDBStorage(
+    {postgres.url!r}, heartbeat_interval=600 if NODE == "a" else 1, grace_period=1
+)
+study = optuna.create_study(storage=storage, study_name="s", load_if_exists=True)
+while NODE == "b" and len(storage._get_stale_trial_ids(study._study_id)) < 2:
+    time.sleep(0.05)
+"""
+    nodes.write(SAVES + source)
+    words = ["run", "study.py", "--total-trials", 6, "--cpu-slots", 2]
+    busy = lab.start(*words, env={"NODE": "a"})
+    lab.wait_for_file("ready")
+    other = lab.start(*words, env={"NODE": "b"})
+    other.wait_to_say(STAYS)
+    (lab.path / "go").touch()
+    busy.finish(), other.finish()
+    assert [trial.state.name for trial in nodes.trials()] == ["COMPLETE"] * 6
+
+
+@cluster
+@on(["postgres"])
 def test_the_total_is_exact_across_restarts_of_the_database(nodes, postgres):
     source = """
 def objective(trial):

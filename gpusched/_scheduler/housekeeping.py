@@ -45,7 +45,7 @@ class CheckpointThinner:
 
     def _discard(self, number: int) -> None:
         checkpoints.discard(self._services.recorder.folder.checkpoint(number))
-        self._services.uploads.finish(number)
+        self._services.uploads.finish(number, was_emptied=True)
 
 
 def _is_ranked(trial: TrialSummary) -> bool:

@@ -33,6 +33,7 @@ class _Parcel:
 
     number: int
     is_final: bool = False
+    was_emptied: bool = False  # its checkpoint, by --keep-checkpoints
     due: float = 0.0
     logs_due: float = 0.0
     sent: dict[str, archives.Fingerprint] = field(default_factory=dict)
@@ -64,9 +65,9 @@ class Uploads:
     def follow(self, number: int) -> None:
         self._add(_Parcel(number, due=time.monotonic() + _LOOK_SECONDS))
 
-    def finish(self, number: int) -> None:
+    def finish(self, number: int, was_emptied: bool = False) -> None:
         """The trial's files will change no more."""
-        self._add(_Parcel(number, is_final=True))
+        self._add(_Parcel(number, is_final=True, was_emptied=was_emptied))
 
     def listings(self, number: int) -> dict[str, str]:
         paths = self._paths(number) if self.store else {}
@@ -82,6 +83,9 @@ class Uploads:
         await self._wait(lambda: number not in self._parcels)
 
     async def end(self) -> None:
+        for parcel in [*self._parcels.values()]:
+            if not parcel.is_final:  # the run broke off
+                self.finish(parcel.number)
         await self._wait(lambda: not self._parcels)
         with self._changed:
             self._is_closed, left = True, len(self._parcels)
@@ -174,7 +178,7 @@ class Uploads:
         if state == parcel.sent.get(name):
             return
         if not state:
-            if name == CHECKPOINT and parcel.is_final:  # --keep-checkpoints may have emptied it
+            if name == CHECKPOINT and parcel.was_emptied:
                 self.store.remove(*key)
             return
         if name == CHECKPOINT:
