@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import gpusched
 
-GRID = {"epochs": [20, 200], "lr": [0.003, 0.03]}
+GRID = {"epochs": [20, 500], "lr": [0.001, 0.003]}
 GLOBAL_BATCH = 256
 
 POINTS = torch.randn(2560, 16, generator=torch.Generator().manual_seed(0))

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lab import ROOT
 
+from gpusched._logic.gauge import Course
 from gpusched._logic.lengths import Lengths
 from gpusched._logic.resizing import Standing, replan
 from gpusched._logic.saves import SavePoints, Stamp
@@ -183,6 +184,17 @@ def test_alpha_beta_and_the_restart_are_measured():
     gauge = run.books.elastic.gauge
     assert (gauge.usual.alpha, gauge.usual.beta) == pytest.approx((1.3, 1.25))
     assert [course.restart for course in gauge._courses.values()] == pytest.approx([3])
+
+
+def test_one_slow_step_does_not_pass_for_bad_scaling():
+    course, now = Course(), 0.0
+    for width, steps in [(3, [0.4] * 5), (4, [2.0, 0.3, 0.3])]:
+        course.begin(now, resized=width == 4)
+        course.put_on(Whole(width))
+        for seconds in [1.0, *steps]:
+            assert width == 3 or not (course.under_way or course.beta)
+            course.advance((course.step or 0) + 1, now := now + seconds)
+    assert course.under_way and course.beta == pytest.approx(1.0)
 
 
 def test_no_gpu_is_kept_for_a_trial_that_has_stopped_saving():

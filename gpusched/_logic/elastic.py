@@ -157,13 +157,12 @@ class ElasticPlacement(WidePlacement):
         if not (own and trial.course.under_way) or self.starts_over is not None:
             return None
         rooms = self._without_promises(self._open_to(trial, rooms), number)
-        if self._is_anything_queued():
-            share = Whole(self._least)
-            makes_room = self._is_anyone_kept_waiting(rooms) and own.share.size > share.size
-            shares: dict[int, Share] = {number: share} if makes_room else {}
-            shares = shares if own.is_cheaper_on(share) else {}
-        else:
+        shares: dict[int, Share] = {}
+        if not self._is_anything_queued():
             shares = self._replan(rooms)
+        elif self._is_anyone_kept_waiting(rooms) and len(trial.gpus) > self._least:
+            narrowest = Whole(self._least)
+            shares = {number: narrowest} if own.is_cheaper_on(narrowest) else {}
         if number not in shares:
             return None
         target = shares[number]
@@ -252,7 +251,7 @@ class ElasticPlacement(WidePlacement):
     def _host_for(
         self, trial: _Trial, shares: dict[int, Share], rooms: Sequence[Room]
     ) -> tuple[str, ...]:
-        """A GPU whose trials are all meant to share it."""
+        """A GPU whose trials are all meant to share it, or else one of its own."""
         sharing = {
             other.slot
             for number, other in self._trials.items()
@@ -263,9 +262,6 @@ class ElasticPlacement(WidePlacement):
         if len(own) == 1 and own[0].crowd:  # it has run out of memory in company
             return ()
         hosts = [r for r in rooms if r.leases and all(e.slot in sharing for e in r.leases)]
-        lease = self._place_on(1, Request(), hosts, ())
-        return (
-            lease.gpus
-            if isinstance(lease, Lease)
-            else self._whole_gpus(trial, 1, rooms)[: len(own) > 1]
-        )
+        if isinstance(lease := self._place_on(1, Request(), hosts, ()), Lease):
+            return lease.gpus
+        return trial.gpus[:1]  # where the others can join it

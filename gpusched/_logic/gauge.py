@@ -11,6 +11,8 @@ PRIOR = Scaling(alpha=1.5, beta=1.1)
 """Until a trial has been timed on two shares."""
 
 _INTERVALS_KEPT = 32
+_FEWEST_INTERVALS, _FEWEST_SECONDS = 3, 1.0
+_LONG_ENOUGH = 30.0  # seconds, however few the intervals
 _TRIALS_KEPT = 32
 
 
@@ -73,18 +75,23 @@ class Course:
 
     @property
     def under_way(self) -> bool:
-        """This attempt has been timed."""
-        return self._reports > 1
+        """Its speed is known: roughly at first, and well before it is moved again."""
+        return self._reports > 1 and (not self._resized or self.share in self._well_timed())
 
     def step_alone(self, scaling: Scaling) -> float | None:
         """Seconds for one step on one GPU."""
-        if not self._intervals:
+        if not (known := self._well_timed() or list(self._intervals)):
             return None
-        timed = self.share if self.share in self._intervals else next(reversed(self._intervals))
+        timed = self.share if self.share in known else known[-1]
         return self._pace(timed) / scaling.factor(timed)
 
+    def _well_timed(self) -> list[Share]:
+        return [share for share, intervals in self._intervals.items() if _are_enough(intervals)]
+
     def _pace(self, share: Share) -> float:
-        steps, seconds = zip(*self._intervals[share], strict=True)
+        """Without the slowest interval, which may hold a warm-up or a hiccup of the machine."""
+        intervals = sorted(self._intervals[share], key=lambda each: each[1] / each[0])
+        steps, seconds = zip(*intervals[: max(1, len(intervals) - 1)], strict=True)
         return float(sum(seconds) / sum(steps))
 
     def _time_start(self, steps: int, seconds: float) -> None:
@@ -95,13 +102,22 @@ class Course:
 
     def _compare_shares(self) -> None:
         """Only within a trial: two trials differ in speed by their parameters."""
-        here = self.share
-        for there in self._intervals.keys() - {here}:
-            ratio = self._pace(here) / self._pace(there)
-            if isinstance(here, Whole) and isinstance(there, Whole):
-                self.beta = _factor(ratio * here.gpus / there.gpus, here.gpus - there.gpus)
-            elif max(here.size, there.size) <= 1:
-                self.alpha = _factor(ratio, _crowd(here) - _crowd(there))
+        timed = sorted(self._well_timed(), key=lambda share: share.size)
+        whole = [share for share in timed if isinstance(share, Whole)]
+        if len(whole) > 1:
+            narrow, wide = whole[0], whole[-1]
+            ratio = self._pace(wide) * wide.gpus / (self._pace(narrow) * narrow.gpus)
+            self.beta = _factor(ratio, wide.gpus - narrow.gpus)
+        if len(single := [share for share in timed if share.size <= 1]) > 1:
+            full, empty = single[0], single[-1]
+            self.alpha = _factor(self._pace(full) / self._pace(empty), _crowd(full) - _crowd(empty))
+
+
+def _are_enough(intervals: deque[tuple[int, float]]) -> bool:
+    seconds = sum(seconds for _, seconds in intervals)
+    if len(intervals) < _FEWEST_INTERVALS:
+        return seconds >= _LONG_ENOUGH
+    return seconds >= _FEWEST_SECONDS or len(intervals) == _INTERVALS_KEPT
 
 
 def _crowd(share: Share) -> int:

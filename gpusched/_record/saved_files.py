@@ -11,7 +11,7 @@ import psutil
 from gpusched._logic.saves import Files, Stamp
 from gpusched._record.checkpoints import PARTIAL
 
-MOST_FILES = 10_000
+MOST_FILES = 2000
 _NOT_STATE = re.compile(r"\.(log|csv|jsonl|png|lock)$|tfevents|hparams\.yaml$")
 
 

@@ -56,7 +56,7 @@ class Resizer:
         """The trial waits for the answer, in one of its calls."""
         async with self._turn:
             if not self._leaving:
-                points, now, files = self._points, time.time(), await self._look()
+                points, now, files = self._points, time.time(), self._look()
                 if points.at_report(files, now) if after_report else points.at_further_call(files):
                     await self._consider()
                 if after_report:
@@ -74,7 +74,7 @@ class Resizer:
             while self._points.expects_save and not called.is_set() and self._move():
                 await anyio.sleep(_LOOK_EVERY)
                 async with self._turn:
-                    if self._points.between_calls(await self._look()):
+                    if self._points.between_calls(self._look()):
                         await self._consider()
                         if self._leaving:
                             terminate()
@@ -97,17 +97,18 @@ class Resizer:
             self._elastic.promise(move)
             self._leaving = True
 
-    async def _look(self) -> Files:
-        return await self._services.disk_thread.call(saved_files, self._folder)
+    def _look(self) -> Files:
+        """Not in the disk's thread, where the trial would wait behind every fsync."""
+        return saved_files(self._folder)
 
     async def _settle(self) -> bool:
         """Whether the checkpoint is whole: nothing in it changes, and nobody has it open."""
-        files, name = await self._look(), None
+        files, name = self._look(), None
         with anyio.move_on_after(_SETTLE_LIMIT):
             while True:
                 await anyio.sleep(_QUIET_SECONDS)
                 name = await self._services.disk_thread.call(being_written, self._folder, self._pid)
-                before, files = files, await self._look()
+                before, files = files, self._look()
                 if name is None and files == before:
                     return True
         self._unsettled += 1
