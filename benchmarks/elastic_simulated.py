@@ -6,6 +6,7 @@ python benchmarks/elastic_simulated.py [SEEDS]
 import itertools
 import random
 import sys
+from dataclasses import replace
 from statistics import geometric_mean
 
 from gpusched._logic.simulator import Job, Machine, Simulation
@@ -69,9 +70,9 @@ CONDITIONS = {
 }
 
 
-def gain(jobs, **flags):
+def gain(jobs, machine=MACHINE, **flags):
     fixed, elastic = (
-        Simulation(MACHINE, jobs, parse_settings({}, options)).run().seconds
+        Simulation(machine, jobs, parse_settings({}, options)).run().seconds
         for options in ({}, {"gpus_per_trial": "1-4", **flags})
     )
     return fixed / elastic
@@ -81,6 +82,25 @@ def ceiling(jobs):
     """The gain if width 1's work were spread evenly over the GPUs, at no cost."""
     work = sum(j.start_seconds + (j.pruned_after or j.steps) * j.step_seconds for j in jobs)
     return Simulation(MACHINE, jobs, parse_settings({}, {})).run().seconds / (work / 8)
+
+
+def any_study(rng):
+    """Short trials too, with restarts that may take longer than they do, and pruning at random."""
+    traits = {
+        "start_seconds": rng.choice([1, 20, 120]),
+        "beta": rng.choice([1, 1.07, 1.2, 1.4]),
+        "saves_every": rng.choice([0, 1, 1, 5]),
+    }
+    alike, pruned = rng.random() < 0.5, rng.random() < 0.4
+    return [
+        job(
+            30 if alike else rng.randint(3, 60),
+            10 * rng.lognormvariate(0, 0.7),
+            pruned_after=rng.choice([None, rng.randint(1, 25)]) if pruned else None,
+            **traits,
+        )
+        for _ in range(rng.choice([1, 2, 3, 5, 8, 9, 12, 20]))
+    ]
 
 
 def main(seeds):
@@ -95,6 +115,13 @@ def main(seeds):
         ceilings = [ceiling(make(random.Random(seed))) for seed in range(seeds)]
         cells.append(f"{geometric_mean(ceilings):.2f}")
         print(f"{name:32}" + "".join(f"{cell:>15}" for cell in cells))
+    steady = replace(MACHINE, jitter=0.0)  # or chance alone would make some slower
+    gains = [
+        gain(any_study(random.Random(seed)), steady, total_steps="steps" if seed % 2 else None)
+        for seed in range(50 * seeds)
+    ]
+    slower = sum(each < 0.9999 for each in gains)
+    print(f"Of {len(gains)} random studies {slower} were slower; the worst, {min(gains):.2f}.")
 
 
 if __name__ == "__main__":

@@ -89,6 +89,7 @@ def test_a_trials_length_is_stated_or_shown_by_finished_ones():
     for _ in range(5):
         lengths.learn(99, False, {"epochs": 40})
     assert [lengths.last_step(step, {"epochs": 40}) for step in (50, 100)] == [99, 3999]
+    assert [lengths.latest_step(facts) for facts in ({"epochs": 40}, {})] == [3999, float("inf")]
 
 
 @pytest.mark.parametrize("order", ["SR", "SSRP", "SRPL", "RS", "RSSP", "RPS", "RPSS", "RSPS"])

@@ -222,8 +222,15 @@ class ElasticPlacement(WidePlacement):
         crowd = sum(
             (other.promised or other.gpus)[:1] == gpus[:1] for other in self._trials.values()
         )
-        restart = self.gauge.restart_of(course)
-        return Standing(gpus, share_of(len(gpus), crowd), work, restart, not self.gauge.knows_beta)
+        return Standing(
+            gpus,
+            share_of(len(gpus), crowd),
+            work,
+            self.gauge.restart_of(course),
+            is_a_guess=not self.gauge.knows_beta,
+            overrun=max(1, self._lengths.latest_step(trial.facts) - course.step)
+            / max(1, last - course.step),
+        )
 
     def _replan(self, rooms: Sequence[Room]) -> dict[int, Share]:
         pool = {room.gpu.uuid for room in rooms}

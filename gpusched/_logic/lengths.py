@@ -1,5 +1,6 @@
 """At which step a trial will end, by what its user states and what finished trials show."""
 
+import math
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,6 +38,13 @@ class Lengths:
         if step > own + 1:  # it has outrun its total, whether it counts from 0 or from 1
             return None
         return median_low([own, *(own if complete else min(end, own) for end, complete in ends)])
+
+    def latest_step(self, facts: Facts) -> float:
+        """Its last if it is never pruned. Infinite where that would be a guess."""
+        if (own := self._own_last_step(facts)) is not None:
+            return own
+        ends = {trial.last_step for trial in self._finished if trial.complete}
+        return ends.pop() if len(ends) == 1 else math.inf
 
     def _own_last_step(self, facts: Facts) -> int | None:
         stated = facts.get(self._stated) if isinstance(self._stated, str) else self._stated

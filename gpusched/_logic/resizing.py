@@ -18,6 +18,7 @@ class Standing:
     work: Work
     restart: float  # seconds
     is_a_guess: bool = False  # no trial has been timed at two widths yet
+    overrun: float = 1.0  # by what factor its work may turn out larger
 
     @property
     def left(self) -> float:
@@ -81,7 +82,8 @@ def _least_worthwhile(
     longest = max((trials[n].left for n in wider), default=0.0)
     for number in (n for n in reversed(shortest_first) if n not in wider):
         trial, share = trials[number], changes[number]
-        helps = wanted > idle and trial.is_cheaper_on(share) and trial.left_on(share) < longest
+        ends_in_time = trial.left_on(share) * trial.overrun < longest
+        helps = wanted > idle and trial.is_cheaper_on(share) and ends_in_time
         if not (helps or trial.is_faster_on(share)):
             return number
     return None
