@@ -106,8 +106,9 @@ def _timeline(chronicle: Chronicle) -> Figure:
     bars: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for lane, spans in enumerate(lanes.values()):
         tracks = _tracks(spans)
-        height = 0.8 / (max(tracks, default=0) + 1)
-        for span, track in zip(spans, tracks, strict=True):
+        track_height = 0.8 / (max(tracks, default=0) + 1)
+        for span, own_track in zip(spans, tracks, strict=True):
+            track, height = (0, 0.8) if len(span.gpus) > 1 else (own_track, track_height)
             took = f"{show_duration(span.end - span.start)} {span.cause or ''}"
             took += f"<br>on {len(span.gpus)} GPUs" * (len(span.gpus) > 1)
             for name, value in [
