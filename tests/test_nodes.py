@@ -88,6 +88,20 @@ for total in range(1, 45, 3):
     assert [trial.state.name for trial in nodes.trials()] == ["COMPLETE"] * 43
 
 
+def test_a_late_node_catches_up_with_the_scripts_next_call(nodes):
+    source = """
+study = optuna.create_study()
+gpusched.optimize(study, lambda trial: 0, total_trials=1)
+gpusched.optimize(study, lambda trial: meet(trial, 2) or 0, total_trials=3)
+"""
+    nodes.write(source)
+    early = nodes.start("a", "--cpu-slots", 1)
+    nodes.lab.wait_for_file("here-1")
+    nodes.start("b", "--cpu-slots", 1).finish()
+    early.finish()
+    assert len(nodes.trials()) == 3
+
+
 def test_a_node_alone_equals_plain_optuna_and_a_later_one_draws_other_points(nodes):
     nodes.write("objective = lambda trial: trial.suggest_float('x', 0, 1)")
     for name, total in [("a", 12), ("b", 16)]:

@@ -133,7 +133,9 @@ class Fleet:
         state = supply(self._study, leased, trials) if has_room else Supply.SPENT
         if state is Supply.LATER and grid_size(self._study) and not self._running:
             state = Supply.SPENT
-        if state is Supply.SPENT and leased - self._running.keys():
+        # Others may be at work on a larger total, as in the script's next call of optimize.
+        others = len(leased - self._running.keys())
+        if state is Supply.SPENT and others and _room(trials, budget) + others > 0:
             if not self._running:
                 text = "No trial is left to start. This node stays in case another one dies."
                 self._recorder.write(Notice(text))
