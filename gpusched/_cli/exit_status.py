@@ -1,5 +1,6 @@
 """From the way a program ended to a message and an exit status."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import NoReturn
 from gpusched._api.replay import ReplayOver
 from gpusched._api.session import Session
 from gpusched._values.errors import GpuschedError, SetupError
+from gpusched._values.text import Secrets
 from gpusched._views.console import say
 from gpusched._worker.tracebacks import users_traceback
 
@@ -39,5 +41,5 @@ def _explain(error: Exception, session: Session) -> int:
         return 2 if isinstance(error, SetupError) else 1
     # After the summary of failures, the script's request for its best trial adds nothing.
     if not (session.tried and not session.succeeded and "No trials are completed" in str(error)):
-        say([users_traceback(error).rstrip()])
+        say([Secrets(os.environ).hide(users_traceback(error).rstrip())])
     return 1 if session.tried else 2

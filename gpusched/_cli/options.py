@@ -2,16 +2,17 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Collection
 from functools import wraps
 from typing import Annotated, Any
 
 import typer
 
-from gpusched._cli.slurm import take_password_off_command_line
 from gpusched._values.settings import FLAGS, Flag
 from gpusched._values.slurm_flags import REPEATABLE, SLURM_FLAGS
 from gpusched._values.study_flags import STORAGE_VARIABLE, STUDY_FLAGS
+from gpusched._values.text import hide_url_passwords
 
 Command = Callable[..., None]
 
@@ -41,8 +42,8 @@ def with_run_options(
         @wraps(command)
         def with_flags(**arguments: Any) -> None:
             given = {name: arguments.pop(name) for name in table}
-            if given.get("slurm_nodes") and given.get("storage"):
-                take_password_off_command_line(given["storage"])
+            if given.get("storage"):
+                _take_password_off_command_line(given["storage"])
             if "storage" in table and given["storage"] is None:
                 given["storage"] = os.environ.get(STORAGE_VARIABLE) or None
             command(
@@ -56,3 +57,19 @@ def with_run_options(
         return with_flags
 
     return decorate
+
+
+def _take_password_off_command_line(storage: str) -> None:
+    """All of a machine's users can list a run's arguments, and each forked trial has them too."""
+    typed, kept = iter(sys.argv[1:]), []
+    if hide_url_passwords(storage) == storage:
+        return
+    for word in typed:
+        if word == "--storage":
+            next(typed, None)
+        elif not word.startswith("--storage="):
+            kept += [word, *typed] if word == "--" else [word]
+    start = len(sys.orig_argv) - len(sys.argv) + 1
+    if kept != sys.argv[1:] == sys.orig_argv[start:]:  # not if a program has called us
+        command = [sys.executable, *sys.orig_argv[1:start], *kept]
+        os.execve(sys.executable, command, os.environ | {STORAGE_VARIABLE: storage})

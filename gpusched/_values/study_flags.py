@@ -1,5 +1,6 @@
 """The flags that make a study, or override the script's."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ STUDY_FLAGS = {
     "sampler": Flag("--sampler", "NAME", f"One of {', '.join(SAMPLERS)}."),
     "pruner": Flag("--pruner", "NAME", f"One of {', '.join(PRUNERS)}."),
 }
+_AT_IN_PASSWORD = re.compile(r"[\w+]+://[^:/]*:[^@]*@([^?]*|[^=]*)@")
 _GOALS = {
     spelling: f"{goal}imize"
     for goal in ("min", "max")
@@ -47,6 +49,8 @@ def _directions(text: str) -> tuple[str, ...]:
 def _storage(text: str) -> str:
     if lacks_password(text):
         raise ValueError(f"lacks its password, which is never stored: set {STORAGE_VARIABLE}")
+    if _AT_IN_PASSWORD.match(text):  # the driver would take the rest for a host, and show it
+        raise ValueError("has an @ in its password: write that as %40")
     if "://" not in text and text.endswith((".db", ".sqlite", ".sqlite3")):
         raise ValueError(f"is no URL: for SQLite, write sqlite:///{text}")
     if "://" not in text and text.startswith(("sqlite:", "postgresql:", "mysql:")):

@@ -11,8 +11,14 @@ _SECRET_NAME = re.compile(
     r"|(PASSWORD|APIKEY|TOKEN|SECRET|_PWD)$",
     re.IGNORECASE,
 )
-_URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)(\S+)(?=@)|([?&]password=)([^&\s]+)")
-_PLACEHOLDER = re.compile(r"\[secret:(\w+)\]")
+_URL_PASSWORD = re.compile(
+    # Only where the whole text is a database's URL can a space be part of its password.
+    r"(\A(?:postgres|mysql|mariadb)[\w+]*://[^\s:/]*:)(?!\d+[/\s])([^@\s]* [^@\n]*\S*)(?=@)"
+    r"|(://[^\s:/@]*:)(\S+)(?=@)"
+    r"|(://[^\s:/]*:)([^\s/]+)(?=@)"  # a user's name such as me@server
+    r"|([?&]password=)([^&\s]+)"
+)
+_PLACEHOLDER = re.compile(r"\[(secret|password):(\w+)\]")
 _SHORTEST_SECRET = 8  # shorter values turn up in ordinary text by chance
 HIDDEN_PASSWORD = "***"
 
@@ -55,8 +61,12 @@ def as_json(value: Any, depth: int = 20) -> Any:
     return describe(value)
 
 
+def _lead_and_password(url: re.Match[str]) -> list[str]:
+    return [group for group in url.groups() if group]
+
+
 def hide_url_passwords(text: str) -> str:
-    return _URL_PASSWORD.sub(lambda match: (match[1] or match[3]) + HIDDEN_PASSWORD, text)
+    return _URL_PASSWORD.sub(lambda url: _lead_and_password(url)[0] + HIDDEN_PASSWORD, text)
 
 
 def lacks_password(recorded: str) -> bool:
@@ -71,7 +81,7 @@ class Secrets:
         self.placeholders: dict[str, str] = {}
         for name, value in environment.items():
             if not _SECRET_NAME.search(name) or value.startswith("/"):
-                self.add_url(value)
+                self.add_url(value, f"[password:{name}]")
             elif len(value) >= _SHORTEST_SECRET:
                 self.add({value: f"[secret:{name}]"})
 
@@ -79,14 +89,20 @@ class Secrets:
         found = {**self.placeholders, **placeholders}
         self.placeholders = {value: found[value] for value in sorted(found, key=len, reverse=True)}
 
-    def add_url(self, text: str) -> None:
-        """A short password is known only by what stands around it."""
-        if (url := _URL_PASSWORD.search(text)) and not lacks_password(text):
-            password, end = url[2] or url[4], "@" if url[2] else ""
-            forms = {password, unquote(password)}
-            self.add({form: HIDDEN_PASSWORD for form in forms if len(form) >= _SHORTEST_SECRET})
-            if len(password) < _SHORTEST_SECRET:
-                self.add({url[0] + end: (url[1] or url[3]) + HIDDEN_PASSWORD + end})
+    def add_url(self, text: str, placeholder: str = HIDDEN_PASSWORD) -> None:
+        """A password that is short, or a word of the URL, is known only by what stands around it.
+
+        `placeholder` is for the password by itself.
+        """
+        if not (url := _URL_PASSWORD.search(text)) or lacks_password(text):
+            return
+        lead, password = _lead_and_password(url)
+        end = "@" if lead.endswith(":") else ""
+        found = {lead + password + end: lead + HIDDEN_PASSWORD + end}
+        for form, shown in {password: HIDDEN_PASSWORD, unquote(password): placeholder}.items():
+            if len(form) >= _SHORTEST_SECRET and form not in hide_url_passwords(text):
+                found[form] = shown
+        self.add(found | self.placeholders)
 
     def hide(self, value: Any) -> Any:
         """Text, or JSON-like data, with a placeholder for each secret."""
@@ -105,4 +121,11 @@ class Secrets:
         for url in self._environment.values() if lacks_password(text) else ():
             if (hidden := hide_url_passwords(url)) != url:
                 text = text.replace(hidden, url)
-        return _PLACEHOLDER.sub(lambda match: self._environment[match[1]], text)
+        return _PLACEHOLDER.sub(lambda match: self._secret(*match.groups()), text)
+
+    def _secret(self, kind: str, name: str) -> str:
+        if kind == "secret":
+            return self._environment[name]
+        if url := _URL_PASSWORD.search(self._environment[name]):
+            return unquote(_lead_and_password(url)[1])
+        raise KeyError(name)
