@@ -130,6 +130,7 @@ def test_a_printed_script_is_valid_keeps_text_as_text_and_has_no_password(lab):
     ("options", "reason"),
     [
         (["--storage", "sqlite:///s.db"], "SQLite cannot serve several nodes"),
+        (["--storage", "postgresql://me:p@ss@/db"], "me:***@/db' has an @ in its password"),
         (["--gpus", "0,1"], "Give --gpus a count"),
         (["--sbatch", "-N 4"], "cannot have -N"),
         (["--sbatch", "partition=gpu"], "is no sbatch option"),
@@ -145,6 +146,47 @@ def test_a_submission_that_cannot_work_is_refused(lab, options, reason):
     command = ["run", "study.py", "--slurm-nodes", 2, *options]
     assert reason in lab.cli(*command, env={"PATH": ""}, status=2).err
     assert os.listdir(lab.path) == ["study.py"]
+
+
+def test_a_typed_password_leaves_the_process_list(lab):
+    source = """
+        print(Path("/proc/self/cmdline").read_text().split("\\0")[3:-1])
+        assert os.environ["GPUSCHED_STORAGE"].endswith("me:pw@/db")
+        raise ValueError("mysql://you:its-own@/db")
+    """
+    flags = ["--storage=first", "--storage", "postgresql://me:pw@/db", "--", "--storage", "own"]
+    job = lab.run(source, *flags, status=2)
+    assert job.out == "['run', 'study.py', '--', '--storage', 'own']\n"
+    assert "ValueError: mysql://you:***@/db" in job.err and "its-own" not in job.err
+
+
+def run_as_job(lab, script, index):
+    """A printed job script, as Slurm would start it."""
+    env = {"SLURM_ARRAY_JOB_ID": "1", "SLURM_ARRAY_TASK_ID": str(index), "node": "mine"}
+    return lab.spawn("bash", "-c", script, "job.sh", lab.path, env=env)
+
+
+def test_jobs_run_a_script_as_one_machine_would(lab):
+    lab.write("""
+        assert os.environ["node"] == "mine"
+        place = {"storage": "sqlite:///own.db", "study_name": "own"}
+        try:
+            study = optuna.load_study(**place)
+        except KeyError:
+            study = optuna.create_study(**place)
+        study.enqueue_trial({"x": 2})
+        study.optimize(lambda trial: trial.suggest_int("x", 0, 1), n_trials=2)
+        sys.exit(f"No room for {len(optuna.load_study(**place).trials)} models")
+    """)
+    (lab.path / "run").mkdir()
+    (lab.path / "run/study.journal").touch()
+    options = ["--slurm-nodes", 2, "--cpu-slots", 1, "--dir", "run", "--slurm-print"]
+    script = lab.cli("run", "study.py", *options, "--slurm-setup", "[ $# = 0 ]").out
+    for index in range(2):
+        run_as_job(lab, script, index).finish(1)
+    nodes = json.loads(lab.cli("status", "--json", "run").out)["nodes"]
+    assert [node["state"] for node in nodes] == ["failed"] * 2
+    assert all("The script exited: No room for 2 models" in node["message"] for node in nodes)
 
 
 def test_a_job_without_cgroups_keeps_to_what_it_was_given(lab):

@@ -346,3 +346,7 @@ def test_what_slurm_refuses_leaves_nothing_behind(lab, head):
     said = head.cli("run", "study.py", "--slurm-nodes", 2, "--gpus", 8, status=2).err
     assert "Slurm did not take the jobs" in said and "--gres=gpu:8" in said
     assert not (lab.path / "gpusched-runs").exists()
+    short = ["--sbatch", "--time=2 --hold", "--grace", "2m"]
+    said = head.cli("run", "study.py", *TWO, *short, status=2).err
+    assert "140 seconds before its time limit, which is only 120" in said
+    assert not head.slurm.jobs()

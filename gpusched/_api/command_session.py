@@ -59,6 +59,10 @@ class CommandSession(Session):
         place = hide_url_passwords(storage) if "://" in storage else os.path.realpath(storage)
         return Seat(place, name, socket.gethostname())
 
+    def shares_budget(self) -> bool:
+        """Whether other nodes may be running the same script for the same trials."""
+        return self.settings.total_trials is not None
+
     def _join(self, root: RunFolder) -> RunFolder | None:
         """This node's place in the folder, if it is one that nodes can share."""
         seat, resume = self.seat(), self.settings.resume

@@ -30,6 +30,14 @@ _WORKER = (
 )
 
 
+def _stored_as(keywords: dict[str, Any]) -> tuple[object, object]:
+    from gpusched._study.watched import storage_label
+
+    storage = keywords.get("storage")
+    place = storage if isinstance(storage, str | None) else storage_label(storage)
+    return place, keywords.get("study_name")
+
+
 class Interception:
     def __init__(self, session: CommandSession) -> None:
         self.announces = True  # that a flag overrides the script's call
@@ -37,6 +45,7 @@ class Interception:
         self.said: set[str] = set()  # why a search ran without the pool
         self._session, self._pid = session, os.getpid()
         self._created = 0
+        self._numbers: dict[tuple[object, object], int] = {}  # by the script's storage and name
         self._additions: Any = None
         self._turn = threading.Lock()
         root = session.root if session.settings.resume else None
@@ -113,13 +122,21 @@ class Interception:
         from gpusched._study.factory import study_arguments
 
         overrides = study_arguments(self._session.study_flags)
-        self._created += 1
-        if "study_name" in overrides and self._created > 1:
-            overrides["study_name"] += f"-{self._created}"
+        if "study_name" in overrides and (number := self._number_of(keywords)) > 1:
+            overrides["study_name"] += f"-{number}"
         for name, flag in STUDY_FLAGS.items():
             if name in overrides and self.announces:
                 say([f"{flag.name} overrides the script's {call}."])
         return keywords | overrides
+
+    def _number_of(self, keywords: dict[str, Any]) -> int:
+        """Which of the script's studies this is. It may open a stored one more than once."""
+        if (key := _stored_as(keywords)) in self._numbers:
+            return self._numbers[key]
+        self._created += 1
+        if None not in key:
+            self._numbers[key] = self._created
+        return self._created
 
     def _checked(self, study: Any) -> Any:
         from gpusched._study.factory import directions_of
@@ -144,6 +161,7 @@ class Interception:
         return name
 
     def _delete_study(self, original: Any, keywords: dict[str, Any]) -> None:
+        self._numbers.pop(_stored_as(keywords), None)
         if not self.catching_up:
             original(**keywords)
 
@@ -155,7 +173,7 @@ class Interception:
         is_new = is_in_memory(study._storage) and not self._session.knows(study)
         if not is_new and self.catching_up:
             return
-        if settings.total_trials is None:
+        if not self._session.shares_budget():
             original(study, trial)
         else:
             self._additions = self._additions or Additions(settings.lease)

@@ -34,6 +34,9 @@ class NodeSession(CommandSession):
             time.sleep(1)
         return self._node
 
+    def shares_budget(self) -> bool:
+        return True
+
     def adjust(self, search: Any) -> None:
         """A number of trials is for all nodes together, whether a flag or the script gives it."""
         settings, name = search.settings, search.work.study.study_name

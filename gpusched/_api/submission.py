@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpusched._api.command_session import CommandSession
 from gpusched._api.program import check_program
 from gpusched._cluster import commands, versions
-from gpusched._cluster.script import GPU_OPTIONS, job_script, resources
+from gpusched._cluster.script import GPU_OPTIONS, job_script, resources, warning_seconds
 from gpusched._record import jobfiles
 from gpusched._record.folder import NODES, RunFolder, new_folder, unmade_folder
 from gpusched._record.seats import check_same_study
@@ -134,7 +134,8 @@ class Submission:
         script = folder.path / jobfiles.SCRIPT
         jobfiles.write_whole(script, job_script(plan, self._slurm, self.settings, indices))
         try:
-            array = commands.submit(script, indices[0], self._environment())
+            warning = warning_seconds(self.settings)
+            array = commands.submit(script, indices[0], self._environment(), warning)
         except SetupError as error:
             asked = " ".join(resources(self._slurm, self.settings))
             own = f"\nEach job asks for {asked}, unless --sbatch says otherwise." if asked else ""
@@ -186,7 +187,8 @@ class Submission:
         if not is_chosen:
             where = hide_url_passwords(storage) if "://" in storage else show_path(Path(storage))
             self._notes.append(
-                f"The study (--study-name, --storage) is {flags['study_name']} in {where}."
+                f"The study is {flags['study_name']} in {where}, whatever the script says. "
+                "--study-name and --storage choose it."
             )
 
     def _count_trials(self, create: bool) -> int:

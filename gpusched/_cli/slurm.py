@@ -10,25 +10,11 @@ import typer
 from gpusched._cli.programs import run_program, start_program
 from gpusched._values.errors import GpuschedError, SetupError, one_line
 from gpusched._values.slurm_flags import SLURM_FLAGS
-from gpusched._values.study_flags import STORAGE_VARIABLE
-from gpusched._values.text import hide_url_passwords
 
 if TYPE_CHECKING:
     from gpusched._record.folder import RunFolder
     from gpusched._values.events import Invocation
     from gpusched._values.slurm import Plan
-
-
-def take_password_off_command_line(storage: str) -> None:
-    """The submitter may stay for days on a login node, where all can list its arguments."""
-    typed = sys.orig_argv
-    if hide_url_passwords(storage) == storage:
-        return
-    for place in range(len(typed) - len(sys.argv) + 1, len(typed)):
-        for words in (["--storage", storage], [f"--storage={storage}"]):
-            if typed[place : place + len(words)] == words and "--" not in typed[:place]:
-                rest = [sys.executable, *typed[1:place], *typed[place + len(words) :]]
-                os.execve(sys.executable, rest, os.environ | {STORAGE_VARIABLE: storage})
 
 
 def start_or_submit(typed: "Invocation", extra_flags: dict[str, Any]) -> None:
@@ -121,6 +107,11 @@ def _work(plan: "Plan", place: "RunFolder", was_submitted: bool) -> None:
             all_failed = session.tried and not session.succeeded
             if error is not session.shown and not all_failed:  # the event log tells of those
                 note(error, "The script failed: ")
+            raise
+        except SystemExit as error:  # one before any trial is the warden's to explain
+            if error.code and session.calls and not (session.interrupted_by or session.shown):
+                how = " with status" if isinstance(error.code, int) else ":"
+                note_fault(place, f"The script exited{how} {error.code}")
             raise
 
     run_and_exit(program, session)

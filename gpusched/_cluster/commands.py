@@ -1,6 +1,8 @@
 """Slurm's own commands."""
 
+import math
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Collection, Mapping
@@ -12,7 +14,10 @@ from gpusched._values.errors import SetupError
 from gpusched._values.slurm import Job
 
 _PATIENCE_SECONDS = 120
-_FIELDS = ("JobArrayID", "State", "NodeList", "exit_code", "RestartCnt", "PreemptTime", "Reason")
+_FIELDS = (
+    *("JobArrayID", "State", "NodeList", "exit_code", "RestartCnt", "PreemptTime"),
+    *("TimeLimit", "Reason"),
+)
 
 
 class SlurmError(SetupError):
@@ -46,14 +51,21 @@ def _call(*command: str, environment: Mapping[str, str] | None = None) -> str:
     return done.stdout
 
 
-def submit(script: Path, first_index: int, environment: Mapping[str, str]) -> str:
+def submit(script: Path, first_index: int, environment: Mapping[str, str], warning: int) -> str:
     """The id of the job array. The script is given its own path, to see whether nodes have it."""
     answer = _call("sbatch", "--parsable", str(script), str(script), environment=environment)
     array = (answer.strip().splitlines() or [""])[-1].partition(";")[0]
     if not array.isdigit():
         raise SlurmError(f"sbatch named no job: {answer.strip()!r}. See whether squeue lists one.")
     first = f"{array}_{first_index}"
-    if why := look_up([first])[first].why_never:  # by default, Slurm queues such a job for ever
+    job = look_up([first])[first]
+    why = job.why_never  # by default, Slurm queues such a job for ever
+    if job.time_limit <= warning:  # and this one would be requeued for ever
+        why = (
+            f"A node stops {warning} seconds before its time limit, which is only "
+            f"{job.time_limit:.0f} seconds. Give it more time, or a shorter --grace."
+        )
+    if why:
         _call("scancel", array)
         raise SlurmError(why)
     return array
@@ -78,11 +90,18 @@ def _job(row: str) -> Job | None:
     cells = [cell.strip() for cell in row.split("|")]
     if len(cells) < len(_FIELDS):
         return None
-    job, state, host, status, restarts, preempted, reason = cells[: len(_FIELDS)]
+    job, state, host, status, restarts, preempted, limit, reason = cells[: len(_FIELDS)]
     # Older releases give the status as wait() does, and newer ones as STATUS:SIGNAL.
     code = int(status.partition(":")[0]) if ":" in status else int(status or 0) >> 8
     reason = "" if reason == "None" else reason
-    return Job(job, state, reason, host, code, int(restarts or 0), preempted[:1].isdigit())
+    is_preempted = preempted[:1].isdigit()
+    return Job(job, state, reason, host, code, int(restarts or 0), is_preempted, _seconds(limit))
+
+
+def _seconds(limit: str) -> float:
+    """From [[DAYS-]HOURS:]MINUTES:SECONDS, or a word for no limit."""
+    parts = map(int, reversed(re.findall(r"\d+", limit)))
+    return sum(n * unit for n, unit in zip(parts, (1, 60, 3600, 86_400), strict=False)) or math.inf
 
 
 def jobs_of(folder: RunFolder) -> dict[str, Job]:

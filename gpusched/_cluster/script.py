@@ -19,27 +19,31 @@ _CPU_OPTIONS = "-c --cpus-per-task --cpus-per-gpu --exclusive"
 _SECONDS_TO_CLOSE = 20  # after the trials' grace: to store their states and requeue the job
 _LATEST_SIGNAL = 65_535
 
+# Its names are prefixed, so that they meet none of the user's environment or setup commands.
 _BODY = """\
 trap '' USR1
 # The submitter names a file in the run folder. A node that cannot see it can leave no log.
 [ -e "${{1:-/}}" ] || exit {unseen}
-node={home}$SLURM_ARRAY_TASK_ID
-mkdir -p "$node" && exec >>"$node/{log}" 2>&1 || exit {unseen}
-rm -f "$node/{fault}" "$node/{done}"
-echo "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID" >"$node/{job}"
-fail() {{
-    printf '%s\\n' "$1" | tee "$node/.{fault}" && mv "$node/.{fault}" "$node/{fault}"
+# A setup command such as `source activate` would take it for its own argument.
+_gs_file=${{1-}} && set --
+_gs_node={home}$SLURM_ARRAY_TASK_ID
+mkdir -p "$_gs_node" && exec >>"$_gs_node/{log}" 2>&1 || exit {unseen}
+rm -f "$_gs_node/{fault}" "$_gs_node/{done}"
+echo "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID" >"$_gs_node/{job}"
+_gs_fail() {{
+    printf '%s\\n' "$1" | tee "$_gs_node/.{fault}" &&
+        mv "$_gs_node/.{fault}" "$_gs_node/{fault}"
     exit 2
 }}
 
-work={work}
-cd "$work" || fail "The working folder $work is missing there."
-{setup}python={python}
-command -v "$python" >/dev/null ||
-    fail "The interpreter $python is missing there. --slurm-python names another."
-why=$("$python" -c 'import gpusched._cli.main, gpusched._cluster.warden' 2>&1) ||
-    fail "$python cannot load this version of gpusched there: ${{why##*$'\\n'}}"
-exec "$python" -m gpusched node "$@" <<'PLAN'
+_gs_work={work}
+cd "$_gs_work" || _gs_fail "The working folder $_gs_work is missing there."
+{setup}_gs_python={python}
+command -v "$_gs_python" >/dev/null ||
+    _gs_fail "The interpreter $_gs_python is missing there. --slurm-python names another."
+_gs_why=$("$_gs_python" -c 'import gpusched._cli.main, gpusched._cluster.warden' 2>&1) ||
+    _gs_fail "$_gs_python cannot load this version of gpusched there: ${{_gs_why##*$'\\n'}}"
+exec "$_gs_python" -m gpusched node ${{_gs_file:+"$_gs_file"}} <<'PLAN'
 {plan}
 PLAN
 """
@@ -57,16 +61,20 @@ def resources(slurm: SlurmFlags, settings: Settings) -> list[str]:
     return asked if slurm.has_option(_CPU_OPTIONS) else [*asked, f"--cpus-per-task={slots}"]
 
 
+def warning_seconds(settings: Settings) -> int:
+    """How long before its time limit a node is told to stop."""
+    return min(math.ceil(settings.grace) + _SECONDS_TO_CLOSE, _LATEST_SIGNAL)
+
+
 def job_script(plan: Plan, slurm: SlurmFlags, settings: Settings, indices: Sequence[int]) -> str:
     whole = list(indices) == list(range(slurm.nodes))
-    warning = min(math.ceil(settings.grace) + _SECONDS_TO_CLOSE, _LATEST_SIGNAL)
     own = [
         "--job-name=" + re.sub(r"[^\w.-]+", "-", Path(plan.folder).name, flags=re.ASCII),
         "--array=" + (f"0-{slurm.nodes - 1}" if whole else ",".join(map(str, indices))),
         "--nodes=1",
         *resources(slurm, settings),
         "--requeue",
-        f"--signal=B:USR1@{warning}",
+        f"--signal=B:USR1@{warning_seconds(settings)}",
         "--output=/dev/null",
     ]
     options = [*own, *(" ".join(map(_for_sbatch, words)) for words in slurm.sbatch)]
@@ -94,4 +102,4 @@ def _for_sbatch(word: str) -> str:
 
 def _setup_line(command: str) -> str:
     fault = shlex.quote(f"The setup command failed there: {command}")
-    return f"eval {shlex.quote(command)} || fail {fault}\n"
+    return f"eval {shlex.quote(command)} || _gs_fail {fault}\n"

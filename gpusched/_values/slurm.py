@@ -1,5 +1,7 @@
 """A study's Slurm jobs: what was asked for, what each node is told, and what Slurm says of it."""
 
+import math
+
 from msgspec import Struct
 
 from gpusched._values.events import Invocation
@@ -37,6 +39,7 @@ class Job(Struct, frozen=True):
     exit_status: int = 0
     restarts: int = 0
     preempted: bool = False
+    time_limit: float = math.inf  # seconds
 
     @property
     def is_over(self) -> bool:
