@@ -11,8 +11,10 @@ import tempfile
 import uuid
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "fake_nvml"))
-import fake_gpu
+TESTS = Path(__file__).resolve().parents[1] / "tests"
+sys.path[:0] = [str(TESTS), str(TESTS / "fake_nvml")]
+import fake_gpu  # noqa: E402
+import loopback  # noqa: E402
 
 STUDY = """
 import time
@@ -44,7 +46,7 @@ study = optuna.create_study(sampler=optuna.samplers.GridSampler(GRID, seed=0))
 def run(width):
     """Seconds from the first trial's start to the last one's end, and the number of resizes."""
     with tempfile.TemporaryDirectory() as folder:
-        env = os.environ | fake_gpu.build(folder) | {"GLOO_SOCKET_IFNAME": "lo"}
+        env = os.environ | fake_gpu.build(folder) | loopback.build(folder)
         env.pop("CUDA_VISIBLE_DEVICES", None)
         gpus = [fake_gpu.Gpu(uuid=f"GPU-{uuid.uuid4()}") for _ in range(8)]
         fake_gpu.write_state(env["FAKE_NVML_STATE"], gpus)

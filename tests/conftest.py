@@ -2,6 +2,7 @@ import subprocess
 from contextlib import closing
 
 import fake_gpu
+import loopback
 import pytest
 from hypothesis import settings
 from lab import ROOT, START_METHODS, Lab
@@ -26,9 +27,15 @@ def driver(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="session")
+def loopback_only(tmp_path_factory):
+    return loopback.build(tmp_path_factory.mktemp("loopback"))
+
+
 @pytest.fixture
-def lab(tmp_path, tmp_path_factory, driver):
+def lab(tmp_path, tmp_path_factory, driver, loopback_only):
     lab = Lab(tmp_path, tmp_path_factory.mktemp("scratch"), driver)
+    lab.env |= loopback_only
     yield lab
     lab.close()
 

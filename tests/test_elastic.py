@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from lab import ROOT
-from test_wide import GLOO, needs
+from test_wide import needs
 
 # Trial 0 is long, and the others leave their GPUs to it once it has taken three steps.
 STEPS = """
@@ -132,7 +132,7 @@ def test_the_example_is_widened_from_1_to_2_ranks_and_ends_as_it_does_on_1(lab):
 
         optuna.create_study().optimize(objective, 2)
     """
-    lab.run(script, "--gpus-per-trial", "1-2", "--ddp", env=GLOO)
+    lab.run(script, "--gpus-per-trial", "1-2", "--ddp")
     assert list(map(attempts_of, lab.trials())) == [[(1, "resized"), (2, None)], [(1, None)]]
     assert reported_steps(lab, 0) == list(range(40))
     widened, narrow = lab.study().trials

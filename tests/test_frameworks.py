@@ -157,10 +157,13 @@ def test_overlapping_trials_each_open_a_process_group(lab):
 
     def objective(trial):
         dist.init_process_group("gloo", rank=0, world_size=1)
+        import psutil
+        hosts = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+        assert hosts and hosts <= {"127.0.0.1", "::ffff:127.0.0.1"}, hosts  # see loopback.py
         meet(trial, 2)
         return int(os.environ["MASTER_PORT"])
     """
-    lab.run(source, "--cpu-slots", 2, "--trials", 2, env={"GLOO_SOCKET_IFNAME": "lo"})
+    lab.run(source, "--cpu-slots", 2, "--trials", 2)
     assert len({trial.value for trial in lab.study().trials}) == 2
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 from lab import ROOT
-from test_wide import GLOO, TWO_RANKS, needs
+from test_wide import TWO_RANKS, needs
 
 pytestmark = pytest.mark.spreading
 
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.spreading
 @needs("torch")
 def test_the_ddp_example_learns(lab):
     lab.machine(2)
-    lab.cli("run", ROOT / "examples/ddp.py", *TWO_RANKS, "--trials", "3", "--seed", "0", env=GLOO)
+    lab.cli("run", ROOT / "examples/ddp.py", *TWO_RANKS, "--trials", "3", "--seed", "0")
     assert lab.study().best_value > 0.8
 
 
@@ -56,7 +56,7 @@ def test_objectives_that_spread_themselves_reach_the_study(lab):
         ("--gpus-per-trial", "2", "--", "spawn,ddp,ddp_spawn"),
         (*TWO_RANKS, "--", "ddp"),
     ]:
-        lab.run(script, *options, env=GLOO)
+        lab.run(script, *options)
         for trial in lab.study().trials:
             assert trial.state.name == "COMPLETE", lab.log(trial.number)
             assert trial.user_attrs == dict.fromkeys("01", trial.params["x"])
@@ -117,7 +117,7 @@ def test_lightnings_ranks_are_pruned_and_the_one_that_fails_is_named(lab, strate
             pruner = optuna.pruners.ThresholdPruner(upper=1.5)
             optuna.create_study(storage="sqlite:///study.db", pruner=pruner).optimize(objective, 2)
     """
-    lab.run(script, "--gpus-per-trial", "2", "--", strategy, env=GLOO)
+    lab.run(script, "--gpus-per-trial", "2", "--", strategy)
     pruned, failed = lab.trials()
     assert (pruned["state"], pruned["step"]) == ("PRUNED", 2)
     assert failed["message"] == "rank 1: AssertionError: bad batch"

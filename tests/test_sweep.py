@@ -291,7 +291,6 @@ def test_two_torchrun_trials_run_side_by_side_and_rank_0_reports(lab):
     lab.cli(
         *SWEEP, "--sampler", "grid", "-p", "x=choice(1,2)", "--",
         PYTHON, "-m", "torch.distributed.run", "--nproc-per-node", 2, "train.py", "{x}",
-        env={"GLOO_SOCKET_IFNAME": "lo"},
     )  # fmt: skip
     results = {t.params["x"]: (t.value, t.intermediate_values) for t in lab.study().trials}
     assert results == {1: (2, {0: 2}), 2: (4, {0: 4})}

@@ -12,7 +12,6 @@ import pytest
 from gpusched._values.errors import SetupError
 from gpusched._values.settings import parse_settings
 
-GLOO = {"GLOO_SOCKET_IFNAME": "lo"}
 TWO_RANKS = ("--gpus-per-trial", "2", "--ddp")
 
 
@@ -105,7 +104,7 @@ def test_two_ranks_share_suggestions_and_pruning_and_the_first_failure_is_named(
                 time.sleep(0.3 * rank)  # so that rank 0's collective error is the first to arrive
             return x if rank == 0 else None
     """
-    lab.run(script, *TWO_RANKS, "--trials", "4", env=GLOO)
+    lab.run(script, *TWO_RANKS, "--trials", "4")
     whole, pruned, _, _ = lab.study().trials
     assert whole.value == whole.params["x"]
     assert whole.intermediate_values == {0: 0, 1: 1, 2: 2, 3: 3}
@@ -114,7 +113,7 @@ def test_two_ranks_share_suggestions_and_pruning_and_the_first_failure_is_named(
     assert sorted(lines) == [f"[rank {rank}] step {step}" for rank in (0, 1) for step in range(3)]
     assert [trial["cause"] for trial in lab.trials()] == [None, None, "exception", "signal"]
     assert "rank 1: ValueError: bad batch" in lab.log(2) and "by peer" not in lab.log(2)
-    assert "Trial 0 finished" in lab.cli("replay", 0, env=GLOO).err  # as the only rank
+    assert "Trial 0 finished" in lab.cli("replay", 0).err  # as the only rank
     assert "rank 1: killed by SIGSEGV" in lab.log(3) and "in objective" in lab.log(3)
 
 
@@ -194,6 +193,6 @@ def test_a_swept_command_gets_its_ranks_from_torchrun(lab):
     """)
     torchrun = Path(sys.executable).with_name("torchrun")
     command = "--direction", "minimize", "-p", "x=uniform(0,1)", "--", torchrun, "study.py", "{x}"
-    lab.cli("sweep", "--gpus-per-trial", "2", "--trials", "2", *command, env=GLOO)
+    lab.cli("sweep", "--gpus-per-trial", "2", "--trials", "2", *command)
     assert [trial["values"] for trial in lab.trials()] == [[2], [2]]
     assert "torchrun" in lab.cli("sweep", *TWO_RANKS, "--trials", "1", *command, status=2).err
