@@ -163,6 +163,7 @@ def test_a_typed_password_leaves_the_process_list(lab):
 def run_as_job(lab, script, index):
     """A printed job script, as Slurm would start it."""
     env = {"SLURM_ARRAY_JOB_ID": "1", "SLURM_ARRAY_TASK_ID": str(index), "node": "mine"}
+    env["GPUSCHED_STORAGE"] = "another-study.journal"
     return lab.spawn("bash", "-c", script, "job.sh", lab.path, env=env)
 
 
@@ -187,6 +188,7 @@ def test_jobs_run_a_script_as_one_machine_would(lab):
     nodes = json.loads(lab.cli("status", "--json", "run").out)["nodes"]
     assert [node["state"] for node in nodes] == ["failed"] * 2
     assert all("The script exited: No room for 2 models" in node["message"] for node in nodes)
+    assert not (lab.path / "another-study.journal").exists()
 
 
 def test_a_job_without_cgroups_keeps_to_what_it_was_given(lab):

@@ -59,7 +59,8 @@ def with_secrets(typed: Invocation, new_flags: dict[str, Any]) -> Invocation:
     """As `recorded_invocation`, for one that has been read already."""
     displaced = {*new_flags, *map(RIVALS.get, new_flags)}
     kept = {name: value for name, value in typed.flags.items() if name not in displaced}
-    if "storage" in kept and os.environ.get(STORAGE_VARIABLE):
+    # The variable may have been exported since, for other studies.
+    if lacks_password(kept.get("storage", "")) and os.environ.get(STORAGE_VARIABLE):
         kept["storage"] = os.environ[STORAGE_VARIABLE]
     restore = Secrets(os.environ).restore
     try:
