@@ -273,6 +273,22 @@ def test_the_submitter_can_leave_and_orders_reach_every_node(lab, head):
     assert {trial["cause"] for trial in head.status()["trials"]} == {"killed", "interrupted"}
 
 
+def test_stop_reaches_a_further_study_and_a_node_that_is_still_loading(lab, head):
+    lab.write("""
+        if os.environ["SLURM_ARRAY_TASK_ID"] == "1":
+            Path("loading").touch()
+            until("never")
+        optuna.create_study().optimize(lambda trial: 0, n_trials=1)
+        optuna.create_study().optimize(lambda trial: meet(trial, 2), n_trials=1)
+    """)
+    head.cli("run", "study.py", *TWO, "--slurm-detach")
+    lab.wait_for_file("loading")
+    lab.wait_for_file("here-0")
+    assert "node-1: Its job was still starting" in head.cli("control", "stop", "run").out
+    wait_for(lambda: not head.slurm.jobs())
+    assert [trial["cause"] for trial in lab.trials("run/study-2")] == ["interrupted"]
+
+
 def test_a_node_whose_nvml_fails_says_so_and_the_other_goes_on(lab, head):
     lab.write("def objective(trial):\n    until('go')\n    return 0")
     options = ["--slurm-nodes", 2, "--gpus", 2, "--trials", 2, "--dir", "run"]

@@ -4,10 +4,11 @@ import socket
 import sys
 from collections.abc import Sequence
 
+from gpusched._api.again import root_of
 from gpusched._api.steering import give_order
 from gpusched._cluster import commands
 from gpusched._record.folder import RunFolder
-from gpusched._record.jobfiles import read_plan
+from gpusched._record.jobfiles import has_logged_in_this_job, read_plan
 from gpusched._values import orders
 from gpusched._values.errors import GpuschedError, SetupError
 from gpusched._values.slurm import Job
@@ -17,18 +18,26 @@ def order_nodes(
     folder: RunFolder, order: orders.Order, name: str | None, words: Sequence[str]
 ) -> tuple[list[str], bool]:
     """The nodes' answers, and whether all obeyed. `words` spell the order for `control`."""
-    jobs = commands.jobs_of(folder)
+    root = root_of(folder)  # a script's further studies have no jobs of their own
+    jobs, homes = commands.jobs_of(root), root.nodes()
     chosen = _addressees(folder, order, name)
     answers, obeyed = [], True
     if isinstance(order, orders.Stop | orders.Finish):
-        queued = commands.cancel_queued({k: v for k, v in jobs.items() if name in (None, k)})
+        meant = {node: job for node, job in jobs.items() if name in (None, node)}
+        queued = commands.cancel_queued(meant)
         answers += [f"{node}: Its job was still queued, and is cancelled." for node in queued]
+        for node, job in meant.items():  # it takes no orders yet, and would go on with the study
+            if not (job.is_queued or job.is_over or has_logged_in_this_job(homes[node])):
+                commands.cancel(job.id)
+                chosen.pop(node, None)
+                answers.append(f"{node}: Its job was still starting, and is cancelled.")
     elif isinstance(order, orders.Pause) and name is None:
         waiting = [node for node, job in jobs.items() if job.is_queued]
         answers += [f"{node}: It is still queued, and will not start paused." for node in waiting]
     for node, place in chosen.items():
         try:
-            answers.append(f"{node}: {_deliver(place, node, jobs.get(node), order, words)}")
+            answer = _deliver(place, homes.get(node, place), node, jobs.get(node), order, words)
+            answers.append(f"{node}: {answer}")
         except GpuschedError as error:
             answers.append(f"{node}: {error}")
             obeyed = False
@@ -59,12 +68,17 @@ def _addressees(folder: RunFolder, order: orders.Order, name: str | None) -> dic
 
 
 def _deliver(
-    place: RunFolder, name: str, job: Job | None, order: orders.Order, words: Sequence[str]
+    place: RunFolder,
+    home: RunFolder,
+    name: str,
+    job: Job | None,
+    order: orders.Order,
+    words: Sequence[str],
 ) -> str:
     """A run takes orders only from its own machine."""
-    seat = place.seat()
+    seat = home.seat()
     if job and job.state == "RUNNING" and seat and seat.host != socket.gethostname():
-        plan = read_plan(place)
+        plan = read_plan(home)
         python = str((plan and plan.slurm_flags.get("slurm_python")) or sys.executable)
         command = [python, "-m", "gpusched", "control", *words, str(place.path), "--node", name]
         try:

@@ -90,7 +90,9 @@ def _connect(folder: RunFolder) -> socket.socket:
         except (OSError, msgspec.DecodeError) as error:
             connection.close()
             if time.monotonic() > deadline:
-                raise GpuschedError(f"The run cannot be reached: {one_line(error)}") from None
+                is_early = isinstance(error, FileNotFoundError)
+                why = "its script is not in an optimize call." if is_early else one_line(error)
+                raise GpuschedError(f"The run cannot be reached: {why}") from None
             time.sleep(0.05)
         except BaseException:
             connection.close()

@@ -66,7 +66,7 @@ def submit(script: Path, first_index: int, environment: Mapping[str, str], warni
             f"{job.time_limit:.0f} seconds. Give it more time, or a shorter --grace."
         )
     if why:
-        _call("scancel", array)
+        cancel(array)
         raise SlurmError(why)
     return array
 
@@ -118,11 +118,15 @@ def requeue(job: str) -> None:
     _call("scontrol", "requeue", job)
 
 
+def cancel(*jobs: str) -> None:
+    _call("scancel", *jobs)
+
+
 def cancel_queued(jobs: Mapping[str, Job]) -> list[str]:
     """Returns the nodes that were waiting."""
     queued = [name for name, job in jobs.items() if job.is_queued]
     if queued:
-        _call("scancel", *(jobs[name].id for name in queued))
+        cancel(*(jobs[name].id for name in queued))
     return queued
 
 
