@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from gpusched._logic.chronicle import chronicle_of
 from gpusched._logic.pareto import pareto_front
-from gpusched._logic.summary import TrialSummary
 from gpusched._logic.tracker import Tracker
+from gpusched._logic.trial_summary import TrialSummary
 from gpusched._values import events as ev
 from gpusched._values.devices import Gpu
 from gpusched._values.outcome import Outcome, failure
@@ -97,14 +97,17 @@ def test_each_idle_gpu_has_its_reason():
 
 
 def test_the_timeline_keeps_neighbours_apart_and_shows_a_wide_trial_on_each_gpu():
-    events = [started(3), *begins(0, [0], 100), *begins(1, [0, 1], 102), *ends(0, 104)]
-    events += ends(1, 108, failure("exit", "status 1"))
+    events = [started(3), *begins(0, [0], 100), *begins(1, [0], 102), *ends(0, 104), *ends(1, 105)]
+    events += [*begins(2, [0, 1], 105), *ends(2, 108, failure("exit", "status 1"))]
     timeline = figures(chronicle_of(events, live=False))[0]
     bars = {
         bar["name"]: list(zip(bar["base"], bar["x"], bar["y"], bar["width"], strict=True))
         for bar in timeline["data"]
     }
-    assert bars == {"complete": [(0, 4, -0.2, 0.4)], "failed": [(2, 6, 0.2, 0.4), (2, 6, 1, 0.8)]}
+    assert bars == {
+        "complete": [(0, 4, -0.2, 0.4), (2, 3, 0.2, 0.4)],
+        "failed": [(5, 3, 0, 0.8), (5, 3, 1, 0.8)],
+    }
     assert timeline["layout"]["yaxis"]["ticktext"] == ["GPU 0", "GPU 1", "GPU 2"]
 
 

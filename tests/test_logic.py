@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from gpusched._logic import mask
 from gpusched._logic.diagnosis import Halt, blames_gpu, conclude
 from gpusched._logic.retention import beyond_best
-from gpusched._logic.summary import TrialSummary
+from gpusched._logic.trial_summary import TrialSummary
 from gpusched._values.devices import Gpu
 from gpusched._values.messages import Ended, Result
 from gpusched._values.outcome import Outcome, failure

@@ -17,7 +17,7 @@ from gpusched._api.search import Search
 from gpusched._api.session import Session
 from gpusched._gpus.discovery import Devices, discover
 from gpusched._gpus.probe import Probe
-from gpusched._logic.summary import UNFINISHED_CAUSES
+from gpusched._logic.trial_summary import UNFINISHED_CAUSES
 from gpusched._process.launcher import Launcher
 from gpusched._process.origin import Origin
 from gpusched._record.recorder import Recorder

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from gpusched._logic.summary import TrialSummary
+from gpusched._logic.trial_summary import TrialSummary
 
 
 def pareto_front(trials: Iterable[TrialSummary], directions: Sequence[str]) -> list[TrialSummary]:

@@ -7,12 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from gpusched._logic.node_summary import NodeSummary, as_one_start, common_course, waits_of
+from gpusched._logic.trial_summary import UNFINISHED_CAUSES, TrialSummary
 from gpusched._values import events as ev
-from gpusched._values.devices import Gpu, Usage
-from gpusched._values.outcome import Cause, Outcome
-
-UNFINISHED_CAUSES = ("interrupted", "gpu-lost")
-"""No fault of the trial's: it runs again on resume, and does not count towards a budget."""
+from gpusched._values.devices import Gpu
 
 _CHANGES_OCCUPANCY = (
     ev.RunStarted,
@@ -22,62 +20,6 @@ _CHANGES_OCCUPANCY = (
     ev.GpuAdded,
     ev.GpuWithdrawn,
 )
-
-
-@dataclass(slots=True)
-class AttemptSummary:
-    gpus: tuple[str, ...]
-    slot: int
-    started: float
-    ended: float | None = None
-    outcome: Outcome | None = None
-    usage: Usage | None = None
-
-    @property
-    def resized(self) -> bool:
-        return self.outcome is not None and self.outcome.cause == "resized"
-
-    @property
-    def seconds(self) -> float:
-        return 0.0 if self.ended is None else self.ended - self.started
-
-
-@dataclass(slots=True)
-class TrialSummary:
-    number: int
-    call: int
-    replaces: int | None = None
-    replaced_by: int | None = None
-    state: str = "RUNNING"
-    cause: Cause | None = None
-    values: tuple[float, ...] | None = None
-    params: dict[str, Any] = field(default_factory=dict)
-    attempts: list[AttemptSummary] = field(default_factory=list)
-    outcome: Outcome | None = None  # known before the storage has it
-    step: int | None = None
-    latest_value: float | None = None
-    metrics: dict[str, float] | None = None
-    feasible: bool = True
-    seeded_as: tuple[dict[str, int], int] | None = None
-    node: str = ""  # this and the host are set only where several nodes are read as one
-    host: str = ""
-
-    @property
-    def finished(self) -> bool:
-        return self.state != "RUNNING"
-
-    @property
-    def stretch(self) -> list[AttemptSummary]:
-        """Its last attempt, after those that led to it by being resized."""
-        first = len(self.attempts) - 1
-        while first > 0 and self.attempts[first - 1].resized:
-            first -= 1
-        return self.attempts[first:]
-
-    @property
-    def is_candidate(self) -> bool:
-        """Whether it can be the best: it is complete, and breaks no constraint."""
-        return self.state == "COMPLETE" and self.feasible
 
 
 @dataclass(slots=True)
@@ -93,17 +35,6 @@ class CallSummary:
     new_trials: int = 0  # replacements left out: each takes the place of a trial counted here
     gpu_seconds: float = 0.0  # how long the run had its GPUs, summed over them
     busy_gpu_seconds: float = 0.0  # how much of that time they held a trial
-
-
-@dataclass(slots=True)
-class NodeSummary:
-    """One of several nodes, since it last started."""
-
-    started: ev.RunStarted
-    ended: ev.RunEnded | None = None
-    course: ev.Steered | None = None
-    waiting: dict[str, str] = field(default_factory=dict)
-    gpus: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -194,29 +125,13 @@ class RunSummary:
             case _:
                 return False
         running = [node for node in self.nodes.values() if not node.ended]
-        self.waiting = {
-            f"{node.started.host} {what}": why
-            for node in running
-            for what, why in node.waiting.items()
-        }
-        courses = {node.course and (node.course.paused, node.course.draining) for node in running}
-        self.calls[-1].course = running[0].course if len(courses) == 1 else None
+        self.waiting, self.calls[-1].course = waits_of(running), common_course(running)
         return True
 
     def _node_joins(self, event: ev.RunStarted) -> None:
         own = {gpu.uuid for gpu in event.gpus}
         self.nodes[event.node] = NodeSummary(event, gpus=own)
-        starts = [node.started for node in self.nodes.values()]
-        together = replace(
-            event,
-            gpus=tuple({gpu.uuid: gpu for start in starts for gpu in start.gpus}.values()),
-            slots=sum(start.slots for start in starts),
-            at_once=sum(start.at_once for start in starts),
-            host=", ".join(dict.fromkeys(start.host for start in starts)),
-            limited_by=None,
-            resumed=False,
-            node="",
-        )
+        together = as_one_start(event, self.nodes.values())
         self.calls = self.calls or [CallSummary(together)]
         self.calls[-1].started, self.calls[-1].ended = together, None
         self.gpus.update((gpu.uuid, gpu) for gpu in event.gpus)
@@ -269,32 +184,13 @@ class RunSummary:
                 if event.node and not old.finished:  # its own node died, and could not say so
                     old.state, old.cause = "FAIL", "interrupted"
                     self.active.pop(old.number, None)
-        match event:
-            case ev.AttemptStarted():
-                trial.attempts.append(AttemptSummary(event.gpus, event.slot, event.time))
-                self.active[number] = trial
-            case ev.Suggested():
-                trial.params[event.name] = event.value
-            case ev.Reported():
-                trial.step, trial.latest_value = event.step, event.value
-            case ev.Logged():
-                trial.metrics = (trial.metrics or {}) | event.metrics
-            case ev.ResultReceived():
-                trial.outcome = event.outcome
-            case ev.AttemptEnded():
-                trial.outcome = event.outcome if event.final else None
-                self.active.pop(number, None)
-                if trial.attempts:
-                    trial.attempts[-1].ended = event.time
-                    trial.attempts[-1].outcome = event.outcome
-                    trial.attempts[-1].usage = event.usage
-            case ev.TrialFinished():
-                trial.state, trial.values, trial.cause = event.state, event.values, event.cause
-                trial.params.update(event.params)
-                trial.feasible = event.feasible
-                self.active.pop(number, None)
-                if self._beats_best(trial):
-                    self.best = trial
+        trial.apply(event)
+        if isinstance(event, ev.AttemptStarted):
+            self.active[number] = trial
+        elif isinstance(event, ev.AttemptEnded | ev.TrialFinished):
+            self.active.pop(number, None)
+        if isinstance(event, ev.TrialFinished) and self._beats_best(trial):
+            self.best = trial
 
     def _beats_best(self, trial: TrialSummary) -> bool:
         directions = self.calls[-1].started.directions

@@ -3,7 +3,8 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from gpusched._logic.summary import RunSummary, TrialSummary
+from gpusched._logic.summary import RunSummary
+from gpusched._logic.trial_summary import TrialSummary
 from gpusched._values import events as ev
 
 _FAILURES_KEPT = 5

@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from gpusched._logic.summary import RunSummary, TrialSummary
+from gpusched._logic.summary import RunSummary
+from gpusched._logic.trial_summary import TrialSummary
 from gpusched._values.outcome import Outcome
 from gpusched._values.text import printable
 

@@ -8,7 +8,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from gpusched._logic.selection import find_gpus
-from gpusched._logic.summary import TrialSummary
+from gpusched._logic.trial_summary import TrialSummary
 from gpusched._scheduler.services import Services
 from gpusched._values import orders
 from gpusched._values.devices import Gpu

@@ -3,7 +3,7 @@
 import anyio
 
 from gpusched._logic.retention import beyond_best
-from gpusched._logic.summary import TrialSummary
+from gpusched._logic.trial_summary import TrialSummary
 from gpusched._record import checkpoints
 from gpusched._scheduler.services import Services
 

@@ -13,7 +13,7 @@ from gpusched._logic import retry
 from gpusched._logic.demand import trials_to_come
 from gpusched._logic.diagnosis import signal_name
 from gpusched._logic.placement import Lease, Request
-from gpusched._logic.summary import UNFINISHED_CAUSES
+from gpusched._logic.trial_summary import UNFINISHED_CAUSES
 from gpusched._record.errorlog import append_error
 from gpusched._scheduler.attempt import Attempt
 from gpusched._scheduler.control import serve_control

@@ -11,7 +11,7 @@ import optuna
 from optuna.progress_bar import _ProgressBar
 from optuna.trial import FrozenTrial, TrialState
 
-from gpusched._logic.summary import UNFINISHED_CAUSES
+from gpusched._logic.trial_summary import UNFINISHED_CAUSES
 from gpusched._record.recorder import Recorder
 from gpusched._study import marks
 from gpusched._study.exhaustive import (

@@ -8,7 +8,7 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from gpusched._logic.summary import UNFINISHED_CAUSES
+from gpusched._logic.trial_summary import UNFINISHED_CAUSES
 from gpusched._record.recorder import Recorder
 from gpusched._study import marks
 from gpusched._study.exhaustive import is_brute_force

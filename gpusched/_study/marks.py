@@ -11,7 +11,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from gpusched._logic.summary import UNFINISHED_CAUSES
+from gpusched._logic.trial_summary import UNFINISHED_CAUSES
 from gpusched._record.folder import RunFolder
 from gpusched._worker.tree import start_time
 

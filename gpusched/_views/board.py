@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from gpusched._logic.summary import RunSummary, TrialSummary
+from gpusched._logic.summary import RunSummary
 from gpusched._logic.tracker import Tracker
+from gpusched._logic.trial_summary import TrialSummary
 from gpusched._values.devices import Gpu
 from gpusched._values.text import printable
 from gpusched._values.units import show_duration

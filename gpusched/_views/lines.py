@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from gpusched._logic.pareto import pareto_front
-from gpusched._logic.summary import CallSummary, RunSummary, TrialSummary
+from gpusched._logic.summary import CallSummary, RunSummary
+from gpusched._logic.trial_summary import TrialSummary
 from gpusched._record.folder import RunFolder
 from gpusched._values import events as ev
 from gpusched._values.text import shorten

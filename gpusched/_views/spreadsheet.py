@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from gpusched._logic.chronicle import Chronicle, chronicle_of
-from gpusched._logic.summary import TrialSummary
+from gpusched._logic.trial_summary import TrialSummary
 from gpusched._record.folder import RunFolder
 from gpusched._values.text import printable
 from gpusched._views.lines import job_of

@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from gpusched._logic.summary import RunSummary, TrialSummary
+from gpusched._logic.summary import RunSummary
+from gpusched._logic.trial_summary import TrialSummary
 from gpusched._record.folder import RunFolder
 from gpusched._values.events import json_safe
 from gpusched._views import lines

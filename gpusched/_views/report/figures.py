@@ -9,7 +9,7 @@ from typing import Any
 
 from gpusched._logic.chronicle import Chronicle, Series, Span
 from gpusched._logic.pareto import pareto_front
-from gpusched._logic.summary import TrialSummary
+from gpusched._logic.trial_summary import TrialSummary
 from gpusched._values.text import printable, shorten
 from gpusched._values.units import show_duration
 from gpusched._views.lines import job_of, show_params, show_values

@@ -13,7 +13,8 @@ from pathlib import Path
 import msgspec
 
 from gpusched._logic.chronicle import Chronicle, chronicle_of
-from gpusched._logic.summary import RunSummary, TrialSummary
+from gpusched._logic.summary import RunSummary
+from gpusched._logic.trial_summary import TrialSummary
 from gpusched._record.folder import RunFolder
 from gpusched._values.errors import SetupError
 from gpusched._values.events import json_safe
