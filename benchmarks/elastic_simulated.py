@@ -120,8 +120,8 @@ def main(seeds):
         gain(any_study(random.Random(seed)), steady, total_steps="steps" if seed % 2 else None)
         for seed in range(50 * seeds)
     ]
-    slower = sum(each < 0.9999 for each in gains)
-    print(f"Of {len(gains)} random studies {slower} were slower; the worst, {min(gains):.2f}.")
+    slower = [f"{each:.2f}" for each in sorted(gains) if each < 0.9999]
+    print(f"Of {len(gains)} random studies {len(slower)} were slower:", *slower)
 
 
 if __name__ == "__main__":
