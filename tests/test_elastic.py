@@ -156,3 +156,106 @@ def test_a_swept_command_is_widened_too(lab):
     trial, steps = lab.trials()[0], reported_steps(lab, 0)
     assert attempts_of(trial) == [(1, "resized"), (2, None)] and trial["values"] == [2]
     assert steps == list(range(int((lab.folder / "trials/0/checkpoint/step").read_text())))
+
+
+def test_a_command_loses_no_step_that_it_took_while_its_resize_was_decided(lab):
+    lab.machine(2)
+    lab.write("""
+        saved = Path(sys.argv[2], "step")
+        if sys.argv[1] == "1":
+            print("loss=0")
+        elif not saved.exists():  # or else it has no step left, and prints nothing
+            def take(step):
+                saved.write_text(str(step))
+                print(f"loss={step}", flush=True)
+
+            def take_another(*_):
+                take(step + 1)
+                sys.exit()
+
+            signal.signal(signal.SIGTERM, take_another)
+            for step in range(1000):
+                take(step)
+                time.sleep(0.3)
+    """)
+    command = sys.executable, "study.py", "{trial_number}", "{checkpoint_dir}", "{steps}"
+    search = "-p", "steps=choice(1000)", "--metric", "loss", "--direction", "minimize"
+    lab.cli("sweep", *ELASTIC, *search, "--", *command)
+    trial, last = lab.trials()[0], int((lab.folder / "trials/0/checkpoint/step").read_text())
+    assert attempts_of(trial) == [(1, "resized"), (2, None)] and trial["values"] == [last]
+    assert lab.study().trials[0].intermediate_values[last] == last
+
+
+def test_a_resize_waits_for_the_saves_of_a_slower_rank_and_of_a_finally_block(lab):
+    lab.machine(4)
+    script = """
+        def objective(trial):
+            here = gpusched.current()
+            if trial.number:
+                return 0
+            if here.attempt:
+                return len({(here.checkpoint_dir / name).read_text() for name in ("0", "1", "end")})
+            try:
+                for step in range(1000):
+                    Path(f"{step}-{here.rank}").touch()
+                    until(f"{step}-{1 - here.rank}")  # as in a collective
+                    time.sleep(0.05 + 0.4 * here.rank)
+                    (here.checkpoint_dir / str(here.rank)).write_text(str(step))
+                    trial.report(0, step)
+            finally:
+                with (here.checkpoint_dir / "end").open("w") as file:
+                    time.sleep(float(os.environ["LAST_SAVE"]))
+                    file.write(str(step))
+    """
+    wide = "--ddp", "--gpus-per-trial", "2-4", "--trials", "2", "--total-steps", "1000"
+    for seconds in ("0", "2.5"):
+        lab.run(script, *wide, env={"LAST_SAVE": seconds})
+        trial = lab.trials()[0]
+        assert attempts_of(trial) == [(2, "resized"), (4, None)] and trial["values"] == [1]
+        for path in lab.path.glob("*-[01]"):
+            path.unlink()
+
+
+def test_the_trial_timeout_counts_on_through_a_resize(lab):
+    lab.machine(2)
+    script = """
+        def objective(trial):
+            here = gpusched.current()
+            if trial.number:
+                return 0
+            if here.attempt:
+                time.sleep(3)  # which a clock that was set back would allow
+                return 0
+            time.sleep(2)
+            for step in range(10**5):
+                time.sleep(0.02)
+                (here.checkpoint_dir / "step").write_text(str(step))
+                trial.report(0, step)
+    """
+    lab.run(script, *ELASTIC[:4], "--total-steps", "100000", "--trial-timeout", "4.5")
+    assert attempts_of(lab.trials()[0]) == [(1, "resized"), (2, "timeout")]
+
+
+def test_a_trial_that_started_wide_is_narrowed_for_a_longer_one(lab):
+    lab.machine(4)
+    script = """
+        def objective(trial):
+            here = gpusched.current()
+            gpusched.log(0, steps=100_000 if trial.number else 1000)
+            saved = here.checkpoint_dir / "step"
+            first = int(saved.read_text()) if saved.exists() else 0
+            if here.attempt:
+                trial.report(0, first)
+                meet(trial, 2)
+                return len(here.gpus)
+            for step in range(1000):
+                time.sleep(0.1)
+                saved.write_text(str(step + 1))
+                trial.report(0, step)
+    """
+    said = lab.run(script, "--gpus-per-trial", "1-3", *ELASTIC[2:]).err
+    short, long = map(attempts_of, lab.trials())
+    assert (short, long) == ([(2, "resized"), (1, None)], [(2, "resized"), (3, None)])
+    assert "Trial 0 moves from 2 to 1 GPU after step" in said and "to make room" in said
+    for steps in (reported_steps(lab, 0), reported_steps(lab, 1)):
+        assert steps == list(range(len(steps)))

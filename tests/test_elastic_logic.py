@@ -113,6 +113,15 @@ def test_a_trial_is_stopped_only_when_its_step_is_saved_and_reported(order, ever
     assert stops == [(step, len(order) - 1) for step in range(2 * every, 13, every)]
 
 
+def test_a_save_before_a_long_validation_is_not_taken_for_the_end_of_its_step():
+    points, files = SavePoints({}), {}
+    for step in range(8):
+        if step % 2:
+            files = {"state": Stamp(10 * step + 3, 1, 1)}
+            assert not points.between_calls(files)
+        assert points.at_report(files, 10 * step + 10) == bool(step % 2)
+
+
 def simulation(gpus, jobs, width, **flags):
     options = parse_settings({}, {"gpus_per_trial": width, "total_steps": "steps", **flags})
     machine = gpus if isinstance(gpus, Machine) else Machine([24 * GIB] * gpus, look_seconds=60)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _CLOCK_SLACK = 0.02  # a file's time comes from a coarser clock
+_AT_ONCE = 0.15  # seconds
 _PATIENCE = 10  # reports
 _SHORT_STEP = 0.25  # too short to catch between its save and the next report, and cheap to repeat
 
@@ -78,4 +79,7 @@ class SavePoints:
         before = self._reported_at
         if before is None or self._saves_before_reporting or now - before < _SHORT_STEP:
             return False
-        return all(before - _CLOCK_SLACK <= s.modified < (before + now) / 2 for s in changed)
+        soon = before + max(
+            _AT_ONCE, (now - before) / 4
+        )  # later, it may be validation that is left
+        return all(before - _CLOCK_SLACK <= stamp.modified < soon for stamp in changed)

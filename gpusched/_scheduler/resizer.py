@@ -18,6 +18,7 @@ _QUIET_SECONDS = 0.06  # other ranks, or a thread, may be saving their part
 _SETTLE_LIMIT = 10.0
 _MOST_UNSETTLED = 3
 _UNWIND_SECONDS = 2.0
+_LAST_SAVE_LIMIT = 120.0
 
 
 class Resizer:
@@ -36,6 +37,7 @@ class Resizer:
         self._turn, self._called = anyio.Lock(fast_acquire=True), Bell()
         self._pid = self._unsettled = 0
         self._leaving = False
+        self._open_file: str | None = None
 
     def take_report(self, report: Reported) -> bool:
         """False for a step that an earlier attempt has reported."""
@@ -82,6 +84,8 @@ class Resizer:
                         break
             await called.wait()
         await anyio.sleep(_UNWIND_SECONDS)
+        with anyio.move_on_after(_LAST_SAVE_LIMIT):  # by a `finally` block, or a slower rank
+            await self._until_whole()
         terminate()
 
     def _move(self) -> Move | None:
@@ -101,21 +105,25 @@ class Resizer:
         """Not in the disk's thread, where the trial would wait behind every fsync."""
         return saved_files(self._folder)
 
+    async def _until_whole(self) -> None:
+        """Until nothing in the checkpoint changes, and nobody has it open."""
+        files, disk = self._look(), self._services.disk_thread
+        while True:
+            await anyio.sleep(_QUIET_SECONDS)
+            self._open_file = await disk.call(being_written, self._folder, self._pid)
+            before, files = files, self._look()
+            if self._open_file is None and files == before:
+                return
+
     async def _settle(self) -> bool:
-        """Whether the checkpoint is whole: nothing in it changes, and nobody has it open."""
-        files, name = self._look(), None
         with anyio.move_on_after(_SETTLE_LIMIT):
-            while True:
-                await anyio.sleep(_QUIET_SECONDS)
-                name = await self._services.disk_thread.call(being_written, self._folder, self._pid)
-                before, files = files, self._look()
-                if name is None and files == before:
-                    return True
+            await self._until_whole()
+            return True
         self._unsettled += 1
         if self._unsettled == _MOST_UNSETTLED:
             self._services.recorder.warn(
                 f"Trial {self._number} is not resized: it keeps writing to "
-                f"{name or 'its checkpoint'} after it has reported."
+                f"{self._open_file or 'its checkpoint'} after it has reported."
             )
         return False
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from typing import Protocol
 
 from gpusched._worker import tree
+from gpusched._worker.client import Resized
 from gpusched._worker.context import REPORT_PIPE
 from gpusched._worker.keeper import DUMP_SIGNAL
 
@@ -55,8 +56,8 @@ class Child:
             self._start(arguments, environment, cleanup)
             try:
                 status = self._follow()
-            except BaseException:
-                self._end_tree()
+            except BaseException as error:
+                self._end_tree(watched=isinstance(error, Resized))
                 raise
             if status is None or (self._any_left and not self._kept):
                 self._end_tree()
@@ -104,7 +105,7 @@ class Child:
             time.sleep(0.2)  # a signal to the whole job can reach the command before us
         return None if self._stopped_by else self._status
 
-    def _end_tree(self) -> None:
+    def _end_tree(self, watched: bool = False) -> None:
         """Waits for every descendant: a shell dies at once, and its child needs the grace."""
         if not self._stopped_by:  # or the sender has seen to it; a second TERM could do harm
             processes = tree.descendants()
@@ -114,8 +115,8 @@ class Child:
         while self._any_left and (now := time.monotonic()) < kill_at + _KILL_WAIT:
             if now >= kill_at:
                 tree.send(tree.descendants(), signal.SIGKILL)
-            self._serve(max(kill_at, now + 0.05), watched=False)
-        self._serve(0, watched=False)
+            self._serve(max(kill_at, now + 0.05), watched)
+        self._serve(0, watched)
 
     def _serve(self, until: float, watched: bool = True) -> None:
         wait = min(max(until - time.monotonic(), 0), 60)

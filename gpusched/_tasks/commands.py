@@ -47,6 +47,9 @@ class SweptCommand:
         results = []
         for index, result in enumerate(progress.finish()):
             metric = self.metrics[index] if self.metrics else None
+            if result is None and given.resized_after is not None:  # it had no step left
+                stored = trial.storage.get_trial(trial._trial_id).intermediate_values
+                result = stored.get(given.resized_after)
             if result is None:
                 raise _failure("bad-value", _missing(metric, progress), arguments)
             if math.isnan(result):

@@ -4,11 +4,14 @@ import math
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from gpusched._logic.scanning import Lines, Metric, Reading, Scanner, parse_report, without_escapes
+from gpusched._values.context import ELASTIC
 from gpusched._values.text import Secrets
+from gpusched._worker.client import Resized
 
 EVERY_VALUE_UP_TO = 10_000
 
@@ -47,6 +50,7 @@ class Progress:
         self._has_news = False
         self._end_at = math.inf
         self.bad_report: str | None = None
+        self.resized: Resized | None = None
 
     def on_output(self, data: bytes) -> None:
         self._tail = (self._tail + data[-_TAIL:])[-_TAIL:]
@@ -89,18 +93,31 @@ class Progress:
                 return
             self._store_at = now + _SLOW_PACE
         self._stored.add(series.step)
-        self._trial.report(series.value, series.step)
+        with self._noting_resize():
+            self._trial.report(series.value, series.step)
         self._has_news = True
+
+    @contextmanager
+    def _noting_resize(self) -> Iterator[None]:
+        """The command has not waited for the answer: the steps that it has taken since count."""
+        try:
+            yield
+        except Resized as resized:
+            self.resized = resized
+            del os.environ[ELASTIC]
 
     def next_look(self) -> float:
         return self._ask_at if self._has_news else self._end_at
 
     def wants_end(self) -> bool:
-        if self._has_news and time.monotonic() >= self._ask_at:
+        if self._has_news and not self.resized and time.monotonic() >= self._ask_at:
             self._has_news = False
-            if self._trial.should_prune():
-                self._end_at = time.monotonic() + _LAST_WORDS
+            with self._noting_resize():
+                if self._trial.should_prune():
+                    self._end_at = time.monotonic() + _LAST_WORDS
             self._ask_at = time.monotonic() + _ASK_EVERY
+        if self.resized:
+            raise self.resized
         return time.monotonic() >= self._end_at
 
     def finish(self) -> list[float | None]:

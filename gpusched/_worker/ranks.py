@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gpusched._logic.diagnosis import without_result
-from gpusched._logic.ranks import decisive, patience
+from gpusched._logic.ranks import decision_time, decisive
 from gpusched._values.context import Assignment
 from gpusched._values.messages import Ended, Result
 from gpusched._worker import safety, tree
@@ -161,7 +161,7 @@ class Ranks:
         assert isinstance(result, Result)
         if child.rank not in self._results:
             self._results[child.rank] = result
-            self._decide_at = min(self._decide_at, result.at + patience(child.rank, result))
+            self._decide_at = decision_time(self._results)
             if child.rank == 0:
                 self._answers.end()
 

@@ -20,6 +20,7 @@ from gpusched._values.messages import Result
 from gpusched._values.outcome import Outcome, TrialFailure, failure
 from gpusched._values.text import describe, shorten
 from gpusched._values.units import counted
+from gpusched._worker.client import Resized
 from gpusched._worker.context import as_float
 from gpusched._worker.tracebacks import users_line, users_traceback
 
@@ -48,6 +49,8 @@ def perform(work: Work, trial: optuna.Trial) -> tuple[Outcome, str]:
         return Outcome("PRUNED", message=shorten(str(pruned), _MESSAGE_LIMIT)), ""
     except TrialFailure as error:
         return error.outcome, ""
+    except Resized as error:
+        return failure("resized", str(error)), ""
     except SystemExit as error:
         message = f"sys.exit({error.code!r}) at {users_line(error)}, with no result"
         return failure("exit", shorten(message, _MESSAGE_LIMIT), users_traceback(error)), ""
