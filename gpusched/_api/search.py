@@ -8,7 +8,6 @@ import optuna
 
 from gpusched._api.session import Session
 from gpusched._study.adapter import Hooks
-from gpusched._tasks.commands import QueuedJobs, SweptCommand
 from gpusched._values.context import assignment
 from gpusched._values.errors import SetupError
 from gpusched._values.events import Notice
@@ -44,7 +43,7 @@ def make_search(study: Any, objective: Any, given: Mapping[str, Any], session: S
     if not all(map(callable, hooks.callbacks)):
         raise SetupError("Each of the callbacks must be a function of (study, trial).")
     search = Search(Work(study, objective, catch), parse_settings(keywords, session.flags), hooks)
-    if search.settings.ddp and isinstance(objective, SweptCommand | QueuedJobs):
+    if search.settings.ddp and _is_command(objective):
         raise SetupError(
             "--ddp is for Python objectives. Start the command with torchrun instead: "
             "it is told the trial's number of GPUs and a port of its own."
@@ -57,3 +56,9 @@ def make_search(study: Any, objective: Any, given: Mapping[str, Any], session: S
             text = f"{FLAGS[name].name} overrides the script's {name}={keywords[name]!r}."
             search.notices.append(Notice(text))
     return search
+
+
+def _is_command(objective: object) -> bool:
+    from gpusched._tasks.commands import QueuedJobs, SweptCommand  # most runs need not load it
+
+    return isinstance(objective, SweptCommand | QueuedJobs)

@@ -8,7 +8,6 @@ from typing import TextIO
 from gpusched._record.folder import RunFolder
 from gpusched._values.settings import Settings
 from gpusched._views.follower import Follower, View, following, warn_of
-from gpusched._views.notebook import NotebookDisplay, in_notebook
 from gpusched._views.scrolling import PlainLines, TrialOutput
 from gpusched._views.tensorboard_files import TensorBoardFiles, require_tensorboard
 
@@ -38,9 +37,17 @@ def open_views(folder: RunFolder, settings: Settings) -> AbstractContextManager[
 
 def _main_views(folder: RunFolder, quiet: bool) -> list[View]:
     if not quiet and in_notebook():
+        from gpusched._views.notebook import NotebookDisplay
+
         return [NotebookDisplay(folder)]
     at_a_prompt = hasattr(sys, "ps1") or sys.flags.interactive  # it draws below its cursor too
     return [PlainLines(folder, quiet), *([] if quiet or at_a_prompt else board_on(sys.stderr))]
+
+
+def in_notebook() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    is_spyder = type(shell).__name__ == "SpyderShell"  # a kernel whose console cannot update
+    return getattr(shell, "kernel", None) is not None and not is_spyder
 
 
 def board_on(stream: TextIO | None) -> list[View]:

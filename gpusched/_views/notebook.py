@@ -24,12 +24,6 @@ _BLUE, _RED, _AMBER, _GREY = "#2f8be0", "#e5484d", "#c98500", "#888"
 _CELL = "text-align:left;padding:1px 14px 1px 0;vertical-align:top;border:0;white-space:nowrap"
 
 
-def in_notebook() -> bool:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    is_spyder = type(shell).__name__ == "SpyderShell"  # a kernel whose console cannot update
-    return getattr(shell, "kernel", None) is not None and not is_spyder
-
-
 class NotebookDisplay(View):
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._id = folder, f"gpusched-{secrets.token_hex(8)}"
