@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "tests", "oldest", "package"]
+nox.options.sessions = ["lint", "tests", "frameworks", "oldest", "package", "cluster"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -16,9 +16,10 @@ OLDEST_PYTHON = "3.10"
 # A small CPU build of each, so that the tests need no CUDA download.
 FRAMEWORKS = ["torch==2.13.0", "tensorflow-cpu", "scikit-learn"]
 INTEGRATIONS = [
-    *["optuna-integration", "lightning", "xgboost-cpu", "lightgbm", "hydra-core", "cmaes"],
-    *["ipykernel", "nbclient", "psycopg2-binary", "playwright", "optuna-dashboard"],
+    *["optuna-integration", "lightning", "xgboost-cpu", "lightgbm", "hydra-core"],
+    *["ipykernel", "nbclient"],
 ]
+IN_PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"]
 BENCHMARKS = [
     *["speed", "scale", "commands", "views", "nodes"],
     *["packing_simulated", "packing_stand_in", "packing_decision"],
@@ -39,18 +40,18 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    session.install("-e", ".[test,report,tensorboard]", *FRAMEWORKS, *INTEGRATIONS)
+    session.install("-e", ".[test,report]", "cmaes", "scipy", "joblib", "psycopg2-binary")
+    session.install("playwright", "optuna-dashboard")
     _compile(session)
-    spread = ["-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"]
-    session.run("pytest", *spread, "-m", "not spreading and not cluster", *session.posargs)
+    session.run("pytest", *IN_PARALLEL, "-m", "not frameworks and not cluster", *session.posargs)
 
 
 @nox.session
-def spreading(session: nox.Session) -> None:
-    """Lightning, torch.multiprocessing and MirroredStrategy over a trial's GPUs."""
-    session.install("-e", ".[test]", *FRAMEWORKS, "optuna-integration", "lightning")
+def frameworks(session: nox.Session) -> None:
+    """PyTorch, TensorFlow, Lightning, Jupyter and the like, in real trials."""
+    session.install("-e", ".[test,tensorboard]", *FRAMEWORKS, *INTEGRATIONS)
     _compile(session)
-    session.run("pytest", "-m", "spreading", *session.posargs)
+    session.run("pytest", *IN_PARALLEL, "-m", "frameworks", *session.posargs)
 
 
 @nox.session
@@ -68,7 +69,7 @@ def oldest(session: nox.Session) -> None:
     session.install("-e", ".[test]", "optuna==4.0.0")
     _compile(session)
     files = [f"tests/test_{name}.py" for name in CORE_TESTS]
-    session.run("pytest", "-n", "auto", "--maxprocesses", "8", *(session.posargs or files))
+    session.run("pytest", *IN_PARALLEL, *(session.posargs or files))
 
 
 @nox.session

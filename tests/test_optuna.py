@@ -103,7 +103,13 @@ def compare_with_plain_optuna(sampler, pruner, space):
     assert history(pooled) == history(plain)
 
 
-@pytest.mark.parametrize(("sampler", "pruner"), list(zip(SAMPLERS, itertools.cycle(PRUNERS))))
+PAIRS = [
+    pytest.param(sampler, pruner, marks=[pytest.mark.frameworks] * (NEEDS.get(sampler) == "torch"))
+    for sampler, pruner in zip(SAMPLERS, itertools.cycle(PRUNERS))
+]
+
+
+@pytest.mark.parametrize(("sampler", "pruner"), PAIRS)
 def test_each_sampler_and_pruner_equals_plain_optuna(sampler, pruner):
     space = [[("float", 0.0, 2.0, {})], [("int", 1, 5, {}), ("categorical", [0, 1], {})]]
     compare_with_plain_optuna(sampler, pruner, space)

@@ -4,7 +4,7 @@ import pytest
 from lab import ROOT
 from test_wide import TWO_RANKS, needs
 
-pytestmark = pytest.mark.spreading
+pytestmark = pytest.mark.frameworks
 
 
 @needs("torch")
