@@ -25,7 +25,16 @@ BENCHMARKS = [
     *["packing_simulated", "packing_stand_in", "packing_decision"],
     *["elastic_simulated", "elastic_stand_in"],
 ]
-CORE_TESTS = ["run", "library", "optuna", "unchanged", "resume", "start_methods", "formats"]
+CORE_TESTS = [
+    "run",
+    "library",
+    "optuna",
+    "unchanged",
+    "resume",
+    "start_methods",
+    "formats",
+    "brute_force",
+]
 
 
 @nox.session

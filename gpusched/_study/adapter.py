@@ -28,6 +28,7 @@ from gpusched._study.heartbeat import Heartbeat
 from gpusched._study.ledger import Ledger
 from gpusched._study.mirror import Mirror
 from gpusched._study.patience import Patience, StorageFailed
+from gpusched._study.point_tree import with_full_branches_closed
 from gpusched._study.recovery import recover
 from gpusched._study.requests import Requests
 from gpusched._study.roster import Roster
@@ -189,15 +190,16 @@ class StudyAdapter:
         if number != self._last_served:  # Optuna caches a thread's view of the study for one trial
             self._study._thread_local.cached_all_trials = None
             self._last_served = number
-        with self._users_code(), self._suggesting() if call.method == "suggest" else nullcontext():
+        suggests = call.method == "suggest"
+        with self._users_code(), self._suggesting(number) if suggests else nullcontext():
             reply = self._requests.answer(self._running[number], call)
         if self._fleet and not reply.ok:  # not the trial's fault, if it was taken from this node
             self._look_for_lost_trials()
         return reply
 
     @contextmanager
-    def _suggesting(self) -> Iterator[None]:
-        with self._sampling(), self._fleet.drawing() if self._fleet else nullcontext():
+    def _suggesting(self, number: int) -> Iterator[None]:
+        with self._sampling(number), self._fleet.drawing() if self._fleet else nullcontext():
             yield
 
     def store_reports(self, number: int, reports: deque[Report]) -> None:
@@ -241,14 +243,15 @@ class StudyAdapter:
         self._bar.update(time.monotonic() - self._began, self._study)
 
     @contextmanager
-    def _sampling(self) -> Iterator[None]:
+    def _sampling(self, asking: int = -1) -> Iterator[None]:
         """`supply` decides when an exhaustive search is over; in parallel the sampler cannot."""
         if not is_exhaustive(self._study):
             yield
             return
         stopped = self._study._stop_flag
         if is_brute_force(self._study):
-            self._storage.view = with_points_kept if self._fleet else with_points
+            points = with_points_kept if self._fleet else with_points
+            self._storage.view = lambda trials: with_full_branches_closed(points(trials), asking)
         try:
             yield
         finally:

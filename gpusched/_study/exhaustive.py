@@ -2,17 +2,15 @@
 
 import copy
 import enum
-import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution
 from optuna.samplers import BruteForceSampler, GridSampler, QMCSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from gpusched._study.marks import orphans, was_cut_short
+from gpusched._study.marks import REPLACES, orphans, was_cut_short
+from gpusched._study.point_tree import has_room_for_another
 
 
 class Supply(enum.Enum):
@@ -45,7 +43,16 @@ def draws_by_turns(study: optuna.Study) -> bool:
 
 
 def with_points(trials: list[FrozenTrial]) -> list[FrozenTrial]:
-    return [trial for trial in trials if not took_no_point(trial)]
+    """A replacement holds the old trial's point from its start, before it has asked for it."""
+    by_number: dict[int, FrozenTrial] = {}
+    for trial in trials:
+        old = by_number.get(trial.system_attrs.get(REPLACES, -1))
+        is_open = not trial.state.is_finished() or was_cut_short(trial)
+        if old and is_open and len(old.params) > len(trial.params):
+            trial = copy.copy(trial)
+            trial.params, trial.distributions = old.params, old.distributions
+        by_number[trial.number] = trial
+    return [trial for trial in by_number.values() if not took_no_point(trial)]
 
 
 def with_points_kept(trials: list[FrozenTrial]) -> list[FrozenTrial]:
@@ -95,39 +102,7 @@ def supply(
     return Supply.LATER if ours else Supply.SPENT  # a running trial may yet enqueue another
 
 
-@dataclass
-class _Node:
-    width: float = 0  # how many values the next parameter has; 0 if no trial has asked for one
-    children: dict[float, "_Node"] = field(default_factory=dict)
-
-    def untaken(self) -> float:
-        """A lower bound: a value that nobody has drawn may hide a whole subtree."""
-        own = max(0, self.width - len(self.children))
-        return own + sum(child.untaken() for child in self.children.values())
-
-
-def _width(distribution: BaseDistribution) -> float:
-    span: Any = distribution
-    if hasattr(span, "choices"):
-        return len(span.choices)
-    return round((span.high - span.low) / span.step) + 1 if span.step else math.inf
-
-
 def _tree_supply(trials: list[FrozenTrial], ours: Collection[int]) -> Supply:
-    root, positions = _Node(), []
-    for trial in trials:
-        node = root
-        for name, distribution in trial.distributions.items():
-            node.width = _width(distribution)
-            key = round(distribution.to_internal_repr(trial.params[name]), 12)
-            node = node.children.setdefault(key, _Node())
-        if trial.number in ours:
-            positions.append(node)
-    if not trials:
-        return Supply.READY
-    # A running trial that stands above known parameters is still going to draw them.
-    drawing = [node for node in positions if node.width]
-    room = min(node.untaken() for node in [root, *drawing])
-    if room > len(drawing):
+    if not trials or has_room_for_another(trials, ours):
         return Supply.READY
     return Supply.LATER if ours else Supply.SPENT
