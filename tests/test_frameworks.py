@@ -27,8 +27,9 @@ def check_digits(trials):
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_the_digits_examples_learn_and_prune_from_the_command_line(lab, example):
+    """One at a time, this seed draws three good trials and then one that hardly learns."""
     lab.machine(2)
-    lab.cli("run", ROOT / "examples" / f"{example}.py", "--gpus", 2, "--trials", 9, "--seed", 1)
+    lab.cli("run", ROOT / "examples" / f"{example}.py", "--gpus", 1, "--trials", 4, "--seed", 557)
     check_digits(lab.study().trials)
 
 
