@@ -117,7 +117,7 @@ def gpu(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Every benchmark, or one: nox -s bench -- speed ray-reuse optuna-distributed"""
-    session.install(".", *FRAMEWORKS[:1])
+    session.install(".[report,tensorboard]", *FRAMEWORKS[:1])
     name, *arguments = session.posargs or [None]
     if name in (None, "nodes"):
         session.install("psycopg2-binary", "grpcio", "protobuf")
