@@ -10,10 +10,12 @@ import time
 import uuid
 from contextlib import suppress
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import fake_gpu
 import psutil
+import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 START_METHODS = ["fork", "forkserver", "spawn"]
@@ -35,6 +37,11 @@ def meet(trial, count):
         time.sleep(0.01)
 
 """
+
+
+def needs(*modules):
+    missing = [name for name in modules if not find_spec(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
 
 
 def wait_for(condition, timeout=120):

@@ -84,17 +84,21 @@ def test_a_trial_finds_the_latest_checkpoint_of_a_node_that_died_with_its_disk(l
     assert [trial.value for trial in nodes.trials()] == [None, len("epoch number two")]
 
 
-@cluster
-@pytest.mark.parametrize("has_store", [True, False])
-def test_what_a_leaving_node_saves_last_reaches_the_next_or_the_loss_is_told(lab, has_store):
-    nodes, flags = Nodes(lab, "s.journal"), ["--total-trials", 1, "--cpu-slots", 1]
-    flags += ["--artifacts", "store"] * has_store
+def leave_mid_trial_and_lose_the_folder(lab, nodes, flags):
     nodes.write(GOES_ON)
     leaver = nodes.start("a", *flags)
     lab.wait_for_file("run-a/trials/0/checkpoint/deep/state")
     leaver.process.terminate()
     leaver.finish(143)
     shutil.rmtree(nodes.folder("a"))
+
+
+@cluster
+@pytest.mark.parametrize("has_store", [True, False])
+def test_what_a_leaving_node_saves_last_reaches_the_next_or_the_loss_is_told(lab, has_store):
+    nodes, flags = Nodes(lab, "s.journal"), ["--total-trials", 1, "--cpu-slots", 1]
+    flags += ["--artifacts", "store"] * has_store
+    leave_mid_trial_and_lose_the_folder(lab, nodes, flags)
     err = nodes.start("b", *flags).finish().err
     assert nodes.trials()[1].value == (len("saved on the way out") if has_store else -1)
     assert ("Use a shared file system, or --artifacts" in err) != has_store
@@ -104,12 +108,7 @@ def test_what_a_leaving_node_saves_last_reaches_the_next_or_the_loss_is_told(lab
 def test_a_damaged_checkpoint_in_the_store_is_told_and_leaves_no_part_behind(lab):
     nodes = Nodes(lab, "s.journal")
     flags = ["--total-trials", 1, "--cpu-slots", 1, "--artifacts", "store"]
-    nodes.write(GOES_ON)
-    leaver = nodes.start("a", *flags)
-    lab.wait_for_file("run-a/trials/0/checkpoint/deep/state")
-    leaver.process.terminate()
-    leaver.finish(143)
-    shutil.rmtree(nodes.folder("a"))
+    leave_mid_trial_and_lose_the_folder(lab, nodes, flags)
     for path in (lab.path / "store").iterdir():
         path.write_bytes(path.read_bytes().partition(b"the way out")[0])
     assert "Trial 1 starts without it" in nodes.start("b", *flags).finish().err

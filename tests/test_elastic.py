@@ -5,8 +5,7 @@ import signal
 import sys
 
 import pytest
-from lab import ROOT
-from test_wide import needs
+from lab import ROOT, needs
 
 # Trial 0 is long, and the others leave their GPUs to it once it has taken three steps.
 STEPS = """
@@ -114,6 +113,7 @@ def test_a_run_that_is_stopped_during_a_resize_resumes(lab):
     )
 
 
+@pytest.mark.frameworks
 @needs("torch")
 def test_the_example_is_widened_from_1_to_2_ranks_and_ends_as_it_does_on_1(lab):
     lab.machine(2)

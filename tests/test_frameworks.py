@@ -1,17 +1,11 @@
 """Real frameworks, in real trials."""
 
 import json
-from importlib.util import find_spec
 
 import pytest
-from lab import ROOT
+from lab import ROOT, needs
 
 pytestmark = pytest.mark.frameworks
-
-
-def needs(*modules):
-    missing = [name for name in modules if not find_spec(name)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
 
 
 EXAMPLES = [

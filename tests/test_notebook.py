@@ -1,16 +1,15 @@
 """gpusched in a real Jupyter kernel."""
 
 import html
-import importlib.util
 import json
 import sys
 
 import pytest
-from lab import PRELUDE, ROOT, wait_for
+from lab import PRELUDE, ROOT, needs, wait_for
 
 pytestmark = [
     pytest.mark.frameworks,
-    pytest.mark.skipif(not importlib.util.find_spec("ipykernel"), reason="needs ipykernel"),
+    needs("ipykernel"),
 ]
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>"

@@ -1,13 +1,12 @@
 """Packing on a real GPU. Skipped where there is none."""
 
-from importlib.util import find_spec
-
 import pytest
+from lab import needs
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.frameworks,
-    pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch"),
+    needs("torch"),
 ]
 
 TAKES_A_SHARE = """

@@ -4,8 +4,8 @@ import os
 from contextlib import closing
 
 import pytest
-from lab import ROOT
-from test_wide import TWO_RANKS, needs
+from lab import ROOT, needs
+from test_wide import TWO_RANKS
 
 from gpusched._gpus.discovery import discover
 from gpusched._gpus.probe import Probe
@@ -27,6 +27,7 @@ def pair(lab):
     return "--gpus", ",".join(gpu.uuid for gpu in gpus), "--wait-timeout", "1m"
 
 
+@pytest.mark.frameworks
 @needs("torch")
 def test_each_rank_has_its_own_gpu_and_a_crash_frees_both(lab, pair):
     script = """
@@ -50,6 +51,7 @@ def test_each_rank_has_its_own_gpu_and_a_crash_frees_both(lab, pair):
     assert (crashed["message"], after["values"]) == ("rank 1: AssertionError: bad batch", [4])
 
 
+@pytest.mark.frameworks
 @needs("torch")
 def test_the_elastic_example_goes_from_one_gpu_to_two(lab, pair):
     script = f"""

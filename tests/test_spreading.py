@@ -1,8 +1,8 @@
 """Objectives that spread themselves over a trial's GPUs. Each rank is slow to start."""
 
 import pytest
-from lab import ROOT
-from test_wide import TWO_RANKS, needs
+from lab import ROOT, needs
+from test_wide import TWO_RANKS
 
 pytestmark = pytest.mark.frameworks
 

@@ -1,6 +1,5 @@
 """`gpusched sweep`, through real processes."""
 
-import importlib.util
 import itertools
 import json
 import shutil
@@ -10,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from lab import ROOT, wait_for
+from lab import ROOT, needs, wait_for
 
 PYTHON = sys.executable
 ONE = ("--trials", 1, "-p", "x=choice(1)")
@@ -270,7 +269,7 @@ def test_a_flood_of_values_ends_with_the_last(lab):
 
 
 @pytest.mark.frameworks
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+@needs("torch")
 def test_two_torchrun_trials_run_side_by_side_and_rank_0_reports(lab):
     lab.write(
         """

@@ -3,21 +3,16 @@
 import signal
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import fake_gpu
 import pytest
+from lab import needs
 
 from gpusched._values.errors import SetupError
 from gpusched._values.settings import parse_settings
 
 TWO_RANKS = ("--gpus-per-trial", "2", "--ddp")
-
-
-def needs(module):
-    absent = pytest.mark.skipif(not find_spec(module), reason=f"needs {module}")
-    return lambda test: pytest.mark.frameworks(absent(test))
 
 
 @pytest.mark.parametrize(
@@ -67,6 +62,7 @@ def test_a_trial_gets_near_gpus_of_one_model_and_too_many_are_refused(lab):
         assert advice in refusal and "--gpus-per-trial 4" in refusal
 
 
+@pytest.mark.frameworks
 @needs("torch")
 def test_two_ranks_share_suggestions_and_pruning_and_the_first_failure_is_named(lab):
     lab.machine(4)
@@ -179,6 +175,7 @@ def test_a_rank_that_runs_the_file_again_joins_the_trial_and_names_its_failure(l
     assert lab.trials()[1]["message"] == "rank 1: AssertionError: bad batch"
 
 
+@pytest.mark.frameworks
 @needs("torch")
 def test_a_swept_command_gets_its_ranks_from_torchrun(lab):
     """Two at once, which torchrun's default port would not allow."""

@@ -140,8 +140,10 @@ class StudyAdapter:
 
     def may_have_work(self, budget_left: bool) -> bool:
         """From any thread, without the storage."""
-        may_be_new = budget_left and not self._recorder.summary.calls[-1].stopped
-        return not self._stopped and (may_be_new or bool(self._redo))
+        return not self._stopped and (self._may_be_new(budget_left) or bool(self._redo))
+
+    def _may_be_new(self, budget_left: bool) -> bool:
+        return budget_left and not self._recorder.summary.calls[-1].stopped
 
     @property
     def replacements_left(self) -> int:
@@ -163,8 +165,8 @@ class StudyAdapter:
         course = self._recorder.summary.calls[-1].course  # a steered budget replaces the total
         total = None if course and course.n_trials is not None else self._settings.total_trials
         if self._fleet:
-            may_be_new = budget_left and not self._recorder.summary.calls[-1].stopped
-            budget = Budget(may_be_new, total, is_open=self._settings.n_trials is None)
+            is_open = self._settings.n_trials is None
+            budget = Budget(self._may_be_new(budget_left), total, is_open)
             with self._sampling():
                 answer = self._fleet.open_trial(budget, self._heartbeat.sweep)
             return answer if isinstance(answer, Supply) else self._admit(answer)
