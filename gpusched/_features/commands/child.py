@@ -13,8 +13,8 @@ from typing import Protocol
 
 import psutil
 
-from gpusched._features.commands.metrics import logged
 from gpusched._features.commands.queue.job_script import is_companion, is_known_companion
+from gpusched._metrics import logged
 from gpusched._model.assignment import assignment
 from gpusched._model.outcome import STOP_SIGNALS
 from gpusched._model.text import Secrets, shorten

@@ -11,8 +11,6 @@ from pathlib import Path
 import optuna
 
 from gpusched._features.commands.child import REPORT_DESCRIPTOR, CannotStart, Child
-from gpusched._features.commands.metrics.reading import Metric, most_like
-from gpusched._features.commands.progress import Progress, Unreadable
 from gpusched._features.commands.sweep.command_line import JSON_FILE, TRIAL_FACTS, CommandLine
 from gpusched._features.commands.sweep.space import (
     UNROUNDED,
@@ -25,6 +23,8 @@ from gpusched._features.commands.sweep.space import (
 )
 from gpusched._features.wandb.environment import WandbSetup
 from gpusched._features.wandb.listener import WandbListener
+from gpusched._metrics.progress import Progress, Unreadable
+from gpusched._metrics.reading import Metric, most_like
 from gpusched._model.assignment import SUSPENDABLE, Assignment, assignment
 from gpusched._model.outcome import Cause, TrialFailure, signal_name
 from gpusched._model.text import Secrets, shorten

@@ -19,12 +19,11 @@ from types import FrameType
 import optuna
 import psutil
 
-from gpusched._features.commands import progress
-from gpusched._features.commands.metrics import libraries, logged
-from gpusched._features.commands.metrics.scanning import LONGEST_LINE, Lines
 from gpusched._features.early_stop import stored, unwinding
 from gpusched._features.early_stop.follower import Follower
 from gpusched._features.early_stop.unwinding import STOP_SIGNAL
+from gpusched._metrics import libraries, logged, progress
+from gpusched._metrics.scanning import LONGEST_LINE, Lines
 from gpusched._model.assignment import FOLLOWER, SUSPENDABLE, Assignment, assignment
 from gpusched._model.errors import one_line
 from gpusched._worker import process_tree, remote

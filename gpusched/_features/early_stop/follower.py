@@ -8,17 +8,17 @@ from pathlib import Path
 
 import optuna
 
-from gpusched._features.commands.metrics import logged
-from gpusched._features.commands.metrics.reading import most_like, parse_metric
-from gpusched._features.commands.metrics.scanning import (
+from gpusched._features.early_stop import stored
+from gpusched._features.early_stop.rule import next_count
+from gpusched._metrics import logged
+from gpusched._metrics.reading import most_like, parse_metric
+from gpusched._metrics.scanning import (
     Finding,
     Lines,
     Sample,
     Scanner,
     without_escapes,
 )
-from gpusched._features.early_stop import stored
-from gpusched._features.early_stop.rule import next_count
 from gpusched._model.assignment import Assignment
 from gpusched._model.text import Secrets, shorten
 from gpusched._worker import remote

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from gpusched._features.commands.metrics.logged import REPORT
 from gpusched._features.early_stop import stored
 from gpusched._features.early_stop.pruner import RIVAL_STATES, empty_curve, reported_curve
 from gpusched._features.early_stop.rule import Curve, Verdict, judge
+from gpusched._metrics.logged import REPORT
 from gpusched._model.units import counted
 from gpusched._study import compat
 

@@ -13,7 +13,7 @@ from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 
 if TYPE_CHECKING:
-    from gpusched._features.commands.metrics.reading import NamedMetric
+    from gpusched._metrics.reading import NamedMetric
 
 _MOST_TRIALS = 200  # the replay's time grows with their square
 _LEAST_OUTPUT, _MOST_OUTPUT = 2**16, 2**22  # read from the trials' logs, in all
@@ -116,9 +116,9 @@ def _printed(
 
 
 def _returned_metric(output: bytes, result: float) -> "NamedMetric | None":
-    from gpusched._features.commands.metrics.logged_metric import is_rounding_of
-    from gpusched._features.commands.metrics.reading import NamedMetric
-    from gpusched._features.commands.metrics.scanning import Sample
+    from gpusched._metrics.logged_metric import is_rounding_of
+    from gpusched._metrics.reading import NamedMetric
+    from gpusched._metrics.scanning import Sample
 
     (sample := Sample()).add(output)
     for metric in map(NamedMetric, list(dict.fromkeys(sample.names()))[:_MOST_NAMES]):
@@ -131,7 +131,7 @@ def _returned_metric(output: bytes, result: float) -> "NamedMetric | None":
 
 def _values(metric: "NamedMetric", output: bytes) -> list[float]:
     """Those in the plainest form."""
-    from gpusched._features.commands.metrics.scanning import Scanner, without_escapes
+    from gpusched._metrics.scanning import Scanner, without_escapes
 
     scanner = Scanner(metric)
     readings = [finding.reading for finding in scanner.scan(without_escapes(output) + b"\n")]

@@ -11,12 +11,12 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from gpusched._engine.protocols import Hook
-from gpusched._features.commands.metrics.logged import LONGEST_NAME
-from gpusched._features.commands.metrics.reading import parse_metric
 from gpusched._features.commands.queue.objective import QueuedJobs
 from gpusched._features.early_stop.direction import runs_against, worsens_with_training
 from gpusched._features.early_stop.extension import Stopper
 from gpusched._features.early_stop.run_pruner import EarlyStop
+from gpusched._metrics.logged import LONGEST_NAME
+from gpusched._metrics.reading import parse_metric
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Notice
 

@@ -7,7 +7,7 @@ curves where it finds the trials. This is part of the stored format.
 from collections.abc import Mapping
 from typing import Any
 
-from gpusched._features.commands.metrics.logged import SOURCES
+from gpusched._metrics.logged import SOURCES
 
 VERDICT = "gpusched:stopped_early"  # why
 UNPLACED = "gpusched:curve_unplaced"  # it may go on from a checkpoint, yet counts its steps from 0

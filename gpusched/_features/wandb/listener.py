@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from operator import itemgetter
 
-from gpusched._features.commands.metrics.reading import Metric
-from gpusched._features.commands.metrics.scanning import Scanner
-from gpusched._features.commands.progress import EVERY_VALUE_UP_TO, Progress, Unreadable
+from gpusched._metrics.progress import EVERY_VALUE_UP_TO, Progress, Unreadable
+from gpusched._metrics.reading import Metric
+from gpusched._metrics.scanning import Scanner
 from gpusched._worker.client import remark
 
 _THINNING = 100  # beyond EVERY_VALUE_UP_TO values of a name, one in so many is recorded

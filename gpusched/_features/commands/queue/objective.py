@@ -9,13 +9,13 @@ import optuna
 from msgspec.structs import replace
 
 from gpusched._features.commands.objective import run_command
-from gpusched._features.commands.progress import Progress
 from gpusched._features.commands.queue.job_script import (
     guessed_companions,
     job_script,
     waits_unasked,
 )
 from gpusched._features.commands.queue.jobs import JobFile
+from gpusched._metrics.progress import Progress
 from gpusched._model.outcome import TrialFailure
 from gpusched._model.text import Secrets, lacks_password, shorten
 from gpusched._worker import process_tree

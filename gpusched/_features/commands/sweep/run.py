@@ -10,7 +10,6 @@ from gpusched._api.library import optimize
 from gpusched._api.session import use_session
 from gpusched._features.commands.gpu_choice import check_own_gpus
 from gpusched._features.commands.gpu_masks import masks_in_command
-from gpusched._features.commands.metrics.reading import Metric, NamedMetric, parse_metric
 from gpusched._features.commands.objective import SweptCommand
 from gpusched._features.commands.sweep.arguments import plan_delivery
 from gpusched._features.commands.sweep.continuing import continue_in_folder, current_request
@@ -20,6 +19,7 @@ from gpusched._features.commands.sweep.samplers import GridSampler, with_priors
 from gpusched._features.commands.sweep.space import grid_of
 from gpusched._features.commands.sweep.space_file import warnings_on_space
 from gpusched._features.commands.sweep.widening import optuna_space, study_for_space
+from gpusched._metrics.reading import Metric, NamedMetric, parse_metric
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._model.settings import StudyFlags

@@ -8,11 +8,10 @@ import pytest
 from lab import ROOT
 from printed_metrics import ABSENT, EVERYTHING, REFUSED, Warned
 
-from gpusched._features.commands import progress
-from gpusched._features.commands.metrics import printed_metric
-from gpusched._features.commands.metrics.reading import parse_metric
-from gpusched._features.commands.metrics.scanning import LONGEST_LINE
-from gpusched._features.commands.progress import Progress
+from gpusched._metrics import printed_metric, progress
+from gpusched._metrics.progress import Progress
+from gpusched._metrics.reading import parse_metric
+from gpusched._metrics.scanning import LONGEST_LINE
 from gpusched._model.errors import SetupError
 
 

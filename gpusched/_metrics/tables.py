@@ -4,7 +4,7 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from gpusched._features.commands.metrics.numbers import Printed, read_number, with_ascii_minus
+from gpusched._metrics.numbers import Printed, read_number, with_ascii_minus
 
 _LONGEST_ROW = 2000
 _SEPARATORS = [re.compile(mark) for mark in (r"[|│┃]", r"\t", r",", r"\s{2,}", r"\s+")]

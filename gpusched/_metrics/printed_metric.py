@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpusched._features.commands.metrics.reading import Form, Metric, Reading
-from gpusched._features.commands.metrics.scanning import Finding, Scanner
+from gpusched._metrics.reading import Form, Metric, Reading
+from gpusched._metrics.scanning import Finding, Scanner
 from gpusched._model.text import Secrets
 from gpusched._worker.client import remark
 from gpusched._worker.remote import study_id

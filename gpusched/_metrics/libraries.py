@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
-from gpusched._features.commands.metrics import logged
-from gpusched._features.commands.metrics.logged import publish
+from gpusched._metrics import logged
+from gpusched._metrics.logged import publish
 from gpusched._worker.modules import on_import
 
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from gpusched._features.commands.metrics import libraries, logged
-from gpusched._features.commands.metrics.logged import LARGEST_STEP
-from gpusched._features.commands.metrics.logged_metric import LoggedMetric, is_rounding_of
-from gpusched._features.commands.metrics.printed_metric import PrintedMetric, Unreadable
-from gpusched._features.commands.metrics.reading import Metric, NamedMetric, Reading
-from gpusched._features.commands.metrics.scanning import Lines, Sample, without_escapes
+from gpusched._metrics import libraries, logged
+from gpusched._metrics.logged import LARGEST_STEP
+from gpusched._metrics.logged_metric import LoggedMetric, is_rounding_of
+from gpusched._metrics.printed_metric import PrintedMetric, Unreadable
+from gpusched._metrics.reading import Metric, NamedMetric, Reading
+from gpusched._metrics.scanning import Lines, Sample, without_escapes
 from gpusched._model.assignment import SUSPENDABLE, assignment
 from gpusched._model.messages import Log
 from gpusched._model.text import Secrets

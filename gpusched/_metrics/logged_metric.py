@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 
-from gpusched._features.commands.metrics.logged import SOURCES, Value, next_step
+from gpusched._metrics.logged import SOURCES, Value, next_step
 
 _MOST_HELD = 10_000
 _DIGITS = range(2, 13)

@@ -6,8 +6,8 @@ import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpusched._features.commands.metrics.numbers import BAR
-from gpusched._features.commands.metrics.reading import (
+from gpusched._metrics.numbers import BAR
+from gpusched._metrics.reading import (
     HEADING,
     Form,
     Metric,
@@ -15,7 +15,7 @@ from gpusched._features.commands.metrics.reading import (
     Reading,
     names_in,
 )
-from gpusched._features.commands.metrics.tables import Column, column_names
+from gpusched._metrics.tables import Column, column_names
 from gpusched._model.text import Secrets, without_ansi
 
 LONGEST_LINE = 2**20

@@ -9,7 +9,7 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpusched._features.commands.metrics.numbers import (
+from gpusched._metrics.numbers import (
     BAR,
     NUMBER,
     Printed,
