@@ -264,7 +264,7 @@ class Execution:
         at_once, limited_by = min(
             ((n, why) for n, why in limits if n is not None), key=lambda x: x[0]
         )
-        is_queue = self._summary.is_queue or bool(self._search.jobs)
+        is_queue = self._search.kind == "queue"
         return ev.RunStarted(
             self.position.call,
             self.study.study_name,
@@ -286,6 +286,7 @@ class Execution:
             pruner=None if is_queue else type(self.study.pruner).__name__,
             jobs=self._search.jobs,
             program_state=self._search.program_state,
+            kind=self._search.kind,
         )
 
     def _record_end(

@@ -65,8 +65,7 @@ def prepared_for(search: "Search", folder: "RunFolder") -> Iterator[Prepared]:
         from gpusched._features.early_stop.setup import early_stopping
 
         yield early_stopping(search, search.settings.early_stop)
-    runs_a_command = getattr(search.work.objective, "runs_a_command", False) is True
-    if not (search.settings.discard_state or runs_a_command):
+    if not (search.settings.discard_state or search.runs_commands):
         from gpusched._features.state.hook import bringing_state_home
 
         yield bringing_state_home(search)

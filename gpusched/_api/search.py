@@ -9,7 +9,7 @@ import optuna
 from gpusched._api.session import Session
 from gpusched._model.assignment import assignment
 from gpusched._model.errors import SetupError
-from gpusched._model.events import Notice
+from gpusched._model.events import Notice, RunKind
 from gpusched._model.settings import RUN_OPTIONS, Settings, parse_settings
 from gpusched._study.source import Callbacks
 from gpusched._worker.objective import Work
@@ -22,7 +22,9 @@ class Search:
     settings: Settings
     hooks: Callbacks
     notices: list[Notice] = field(default_factory=list)
-    jobs: dict[int, str] = field(default_factory=dict)  # this and the next as in RunStarted
+    runs_commands: bool = False  # the objective is gpusched's own, and starts the user's program
+    kind: RunKind = "search"  # this and the next two as in RunStarted
+    jobs: dict[int, str] = field(default_factory=dict)
     program_state: dict[str, Any] = field(default_factory=dict)
 
 
@@ -50,11 +52,6 @@ def _checked(study: Any, objective: Any, given: Mapping[str, Any], session: Sess
     if not all(map(callable, hooks.callbacks)):
         raise SetupError("Each of the callbacks must be a function of (study, trial).")
     search = Search(Work(study, objective, catch), parse_settings(keywords, session.flags), hooks)
-    if search.settings.ddp and getattr(objective, "runs_a_command", False) is True:
-        raise SetupError(
-            "--ddp is for Python objectives. Start the command with torchrun instead: "
-            "it is told the trial's number of GPUs and a port of its own."
-        )
     if n_jobs != 1:
         text = f"n_jobs={n_jobs} gives way to the pool, which decides how many trials run at once."
         search.notices.append(Notice(text))

@@ -3,7 +3,7 @@
 import math
 import operator
 from functools import reduce
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -12,6 +12,10 @@ from gpusched._model.devices import Gpu, Usage
 from gpusched._model.outcome import Cause, Outcome, State
 
 FORMAT = 1
+
+# A search ranks its trials by their values. An unranked one is a sweep without a metric. A queue
+# runs a list of jobs. A confirmation repeats the best trials of another run.
+RunKind = Literal["search", "unranked", "queue", "confirmation"]
 
 
 class Invocation(Struct, frozen=True, omit_defaults=True):
@@ -63,6 +67,7 @@ class RunStarted(Event):
     pruner: str | None = None
     jobs: dict[int, str] = {}  # if it is no search: what each value of the parameter `job` runs
     program_state: dict[str, Any] = {}  # what a resumed program takes over, by feature
+    kind: str | None = None  # a RunKind; None in the logs of releases that did not record it
 
 
 class ObjectivesNamed(Event):

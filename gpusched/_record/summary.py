@@ -267,16 +267,26 @@ class RunSummary:
         return self.header.invocation if self.header else None
 
     @property
+    def kind(self) -> str:
+        """The `RunKind` that the run has stated."""
+        return (self.calls and self.calls[-1].started.kind) or self._unstated_kind()
+
+    def _unstated_kind(self) -> ev.RunKind:
+        """For a run that has not started yet, or whose release did not record the kind."""
+        command = self.invocation.command if self.invocation else None
+        if command == "queue" or (self.calls and self.calls[0].started.jobs):
+            return "queue"
+        if command == "confirm":
+            return "confirmation"
+        return "unranked" if self.objective_names == ("exit status",) else "search"
+
+    @property
     def is_queue(self) -> bool:
-        """Whether it is a list of jobs, as Hydra's launcher also runs, and no search."""
-        if self.calls and self.calls[0].started.jobs:
-            return True
-        return self.invocation is not None and self.invocation.command == "queue"
+        return self.kind == "queue"
 
     @property
     def is_confirmation(self) -> bool:
-        """Its trials repeat another run's, so the luckiest of them is not the best."""
-        return self.invocation is not None and self.invocation.command == "confirm"
+        return self.kind == "confirmation"
 
     @property
     def directions(self) -> tuple[str, ...]:
@@ -284,8 +294,8 @@ class RunSummary:
 
     @property
     def is_ranked(self) -> bool:
-        """Whether one value can be better than another. A sweep without a metric has none."""
-        return not self.is_confirmation and self.objective_names != ("exit status",)
+        """Whether one value can be better than another."""
+        return self.kind not in ("unranked", "confirmation")
 
     def objective_name(self, index: int) -> str:
         if index < len(self.objective_names):

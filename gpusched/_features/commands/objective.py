@@ -46,8 +46,6 @@ class SweptCommand:
     wandb: WandbSetup
     by_exit_status: bool  # there is no metric, so all that succeed have the value 0
 
-    runs_a_command = True  # so --ddp is refused
-
     def __call__(self, trial: optuna.Trial) -> list[float]:
         values = {
             p.name: _draw(trial, p.name, p.distribution) for p in self.command_line.parameters

@@ -105,7 +105,7 @@ def resume_confirmation(folder: RunFolder, flags: dict[str, Any], run: RunProgra
 
 def _check(folder: RunFolder, run: RunSummary, request: Request) -> None:
     objectives, path = len(run.directions), show_path(folder.path)
-    if run.is_queue or any(call.started.jobs for call in run.calls):
+    if run.is_queue:
         raise SetupError(
             f"{path} holds a list of jobs, not a search, so it has no best to confirm."
         )
@@ -337,8 +337,8 @@ class ConfirmSession(RerunSession):
         search.hooks, search.notices = Callbacks(), []
         self.changed_budget, self._studies = set(BUDGET), 0
         self.state_of(search.work.study, search.settings).restored = True
-        is_command = getattr(search.work.objective, "runs_a_command", False) is True
-        search.work.extensions.append(CommandSeeds() if is_command else TorchSeedNote())
+        search.kind = "confirmation"
+        search.work.extensions.append(CommandSeeds() if search.runs_commands else TorchSeedNote())
 
 
 def _listed(numbers: list[int]) -> str:

@@ -68,8 +68,7 @@ def early_stopping(search: "Search", text: str) -> Iterator[Callable[["Parts"], 
     if type(own).__name__ not in _QUIET_PRUNERS:
         opening += f" It takes the place of the study's {type(own).__name__}."
     search.notices.append(Notice(opening))
-    is_command = getattr(search.work.objective, "runs_a_command", False) is True
-    search.work.extensions.append(Stopper(name, is_command))
+    search.work.extensions.append(Stopper(name, search.runs_commands))
     study.pruner = pruner
     try:
         yield partial(DirectionCheck, pruner, label, sign, bool(given))

@@ -134,7 +134,7 @@ class JobLauncher(Multirun):
         search = make_search(
             self._study, Batch(self.application, jobs, space), keywords, self.session
         )
-        search.jobs = texts
+        search.kind, search.jobs = "queue", texts
         self._top_up(columns)
         self.sweep_dir.mkdir(parents=True, exist_ok=True)
         raises, self.session.raises_if_all_fail = self.session.raises_if_all_fail, False

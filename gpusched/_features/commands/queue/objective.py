@@ -36,8 +36,6 @@ class QueuedJobs:
     grace: float
     withheld: frozenset[int] = frozenset()  # their passwords were not recorded
 
-    runs_a_command = True  # so --ddp is refused
-
     def __call__(self, trial: optuna.Trial) -> float:
         if JOB not in fixed_params(trial):  # the budget was raised; a job must never run twice
             trial.study.stop()

@@ -4,13 +4,13 @@ import sys
 
 import optuna
 
-from gpusched._api.library import optimize
 from gpusched._api.session import use_session
 from gpusched._features.commands.gpu_choice import check_own_gpus
 from gpusched._features.commands.gpu_masks import masks_in_script
 from gpusched._features.commands.queue.adding import top_up
 from gpusched._features.commands.queue.jobs import JobFile, shell
 from gpusched._features.commands.queue.objective import QueuedJobs
+from gpusched._features.commands.search import run_commands
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._model.text import lacks_password
@@ -46,10 +46,12 @@ def run_queue(typed: Invocation, session: CommandSession) -> None:
     most_failures = int(file.stops_at_failure())
     if most_failures and "max_failures" not in session.flags:
         say(["The file has `set -e`, so a failed job stops the queue. --max-failures 0 goes on."])
-    optimize(
+    run_commands(
         study,
         objective,
-        len(jobs),
+        "queue",
+        session,
+        n_trials=len(jobs),
         callbacks=[lambda study, _: top_up(study, len(jobs))],
         max_failures=None if "max_failures" in session.flags else most_failures,
     )

@@ -6,11 +6,11 @@ from typing import Any
 
 import optuna
 
-from gpusched._api.library import optimize
 from gpusched._api.session import use_session
 from gpusched._features.commands.gpu_choice import check_own_gpus
 from gpusched._features.commands.gpu_masks import masks_in_command
 from gpusched._features.commands.objective import SweptCommand
+from gpusched._features.commands.search import run_commands
 from gpusched._features.commands.sweep.arguments import plan_delivery
 from gpusched._features.commands.sweep.continuing import continue_in_folder, current_request
 from gpusched._features.commands.sweep.pruners import EarlyTerminateBrackets, MedianBeforeTheEnd
@@ -21,7 +21,7 @@ from gpusched._features.commands.sweep.space_file import warnings_on_space
 from gpusched._features.commands.sweep.widening import optuna_space, study_for_space
 from gpusched._metrics.reading import Metric, NamedMetric, parse_metric
 from gpusched._model.errors import SetupError
-from gpusched._model.events import Invocation
+from gpusched._model.events import Invocation, RunKind
 from gpusched._model.settings import StudyFlags
 from gpusched._model.units import counted
 from gpusched._script.command_session import CommandSession
@@ -124,7 +124,8 @@ class _Sweep:
         objective = SweptCommand(
             line, self._metrics, session.settings.grace, self._delivery.wandb, self._by_exit_status
         )
-        optimize(study, objective, callbacks=[self._stop_at_target], **budget)
+        kind: RunKind = "unranked" if self._by_exit_status else "search"
+        run_commands(study, objective, kind, session, callbacks=[self._stop_at_target], **budget)
 
     def _study(self) -> optuna.Study:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
