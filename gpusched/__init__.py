@@ -4,9 +4,8 @@ The names in ``__all__`` are the whole public interface.
 """
 
 import os
-from importlib import import_module
-from typing import TYPE_CHECKING
 
+TYPE_CHECKING = False  # Importing typing would slow the start of each Python in a trial.
 if TYPE_CHECKING:
     from gpusched._api.library import Run, optimize, optimize_async, start
     from gpusched._features.early_stop.pruner import EarlyStopPruner
@@ -41,6 +40,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        from importlib import import_module
+
         if name not in _HOMES:
             raise AttributeError(f"module 'gpusched' has no attribute {name!r}")
         if _HOMES[name].startswith("_api"):

@@ -28,9 +28,9 @@ from gpusched._model.units import Width, counted
 from gpusched._placement.multi_gpu import families
 from gpusched._placement.policy import Grant
 from gpusched._views.console import say
-from gpusched._worker import frameworks
+from gpusched._worker import frameworks, patches
 from gpusched._worker.environ import Interceptor, caller_of_environ
-from gpusched._worker.frameworks import forget_gpu_count, keep_stores_on_loopback
+from gpusched._worker.frameworks import forget_gpu_count
 from gpusched._worker.start.forking import cuda_has_started
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ def show_replayed_gpus(settings: Settings) -> None:
     count = len(os.environ.get(MASK, "").replace(",", " ").split())
     as_had = replace(settings, gpus_per_trial=Width(count, count)) if count else None
     _GpuView(as_had or Settings(cpu_slots=1), chosen_already=True).install()
-    keep_stores_on_loopback()
+    patches.enable_here("trial")
 
 
 def show_one_trials_gpus(settings: Settings, session: "Session") -> None:

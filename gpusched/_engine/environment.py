@@ -11,7 +11,6 @@ from gpusched._model import assignment as context
 from gpusched._model.settings import Settings
 from gpusched._placement.policy import Grant
 from gpusched._record.recorder import Recorder
-from gpusched._worker.modules import SITE_FOLDER
 from gpusched._worker.seeds import trial_seeds
 from gpusched._worker.thread_pools import usable_cpus
 
@@ -25,9 +24,6 @@ class Environments:
             "PYTHONUNBUFFERED": "1",
             "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),
         }
-        if entry_script:
-            path = [SITE_FOLDER, *filter(None, [os.environ.get("PYTHONPATH")])]
-            self._common["PYTHONPATH"] = os.pathsep.join(path)
 
     @property
     def threads(self) -> int:

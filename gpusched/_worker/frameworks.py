@@ -1,22 +1,14 @@
 """What particular frameworks need in a trial. Nothing here imports one, or starts CUDA."""
 
 import gc
-import os
-import socket
 import sys
 from contextlib import suppress
 from importlib.util import find_spec
 from types import FunctionType
 from typing import Any
 
-from gpusched._worker.modules import on_import
 from gpusched._worker.references import names_in_code, reachable_from
 
-ON_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), "lo")
-_STORE_PARAMETERS = (
-    *("host_name", "port", "world_size", "is_master", "timeout"),
-    *("wait_for_workers", "multi_tenant", "master_listen_fd", "use_libuv"),
-)
 _DEVICE_CACHES = ("_setup_devices", "__cached__setup_devices")  # the second in transformers 4
 
 noted_arguments: list[Any] = []
@@ -64,33 +56,6 @@ def forget_gpu_count() -> None:
     """Older PyTorch remembers the count that it saw under another mask."""
     with suppress(KeyError, AttributeError):
         sys.modules["torch"].cuda.device_count.cache_clear()
-
-
-def keep_stores_on_loopback() -> None:
-    """PyTorch's store listens on every interface, even if its ranks are to meet on loopback."""
-    on_import("torch.distributed", _hand_sockets_to_stores)
-
-
-def _hand_sockets_to_stores(distributed: Any) -> None:
-    store: Any = getattr(distributed, "TCPStore", None)
-    original = store.__init__
-    if "master_listen_fd" not in (original.__doc__ or ""):  # before PyTorch 2.1, or done already
-        return
-
-    def __init__(self: object, *args: Any, **kwargs: Any) -> None:
-        given = dict(zip(_STORE_PARAMETERS, args, strict=False), **kwargs)
-        if given.get("host_name") in ("127.0.0.1", "localhost"):  # so every rank is on this machine
-            for name, interface in ON_LOOPBACK.items():
-                os.environ.setdefault(name, interface)
-            if given.get("is_master") and given.get("master_listen_fd") is None:
-                # If the port is taken, PyTorch shares its own server there, or says so.
-                with suppress(OSError):
-                    listener = socket.create_server(("127.0.0.1", given["port"]))
-                    given["port"] = listener.getsockname()[1]
-                    given["master_listen_fd"] = listener.detach()
-        original(self, **given)
-
-    store.__init__ = __init__
 
 
 def note_arguments(arguments: list[Any]) -> None:

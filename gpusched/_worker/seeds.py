@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy.random
 
-from gpusched._worker.modules import on_import
+from gpusched._worker.patches import on_import
 from gpusched._worker.references import reachable_from
 
 _LIBRARIES = ("random", "numpy", "torch", "tensorflow")

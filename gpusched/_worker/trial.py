@@ -12,7 +12,7 @@ from gpusched._model.assignment import Assignment, assignment
 from gpusched._model.errors import one_line
 from gpusched._model.messages import Result
 from gpusched._model.outcome import failure
-from gpusched._worker import client, frameworks, remote
+from gpusched._worker import client, frameworks, patches, remote
 from gpusched._worker.environ import LateImports, MaskGuard
 from gpusched._worker.objective import Work, call_objective, result_of
 from gpusched._worker.process_tree import DUMP_SIGNAL, libc
@@ -65,7 +65,9 @@ def _run(
     prepare: Callable[[remote.Trial], None] = lambda trial: None,
 ) -> None:
     (guard := MaskGuard()).install()  # first: loading imports the user's modules again
-    frameworks.keep_stores_on_loopback()
+    patches.enable("trial")
+    if given.entry_script:
+        patches.enable_in_children("script")
     pid, late_imports = os.getpid(), LateImports()
     try:
         work = load()

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gpusched._model.assignment import FOLLOWER, assignment
-from gpusched._worker.children.environment import watch_in_children
-from gpusched._worker.modules import on_import
+from gpusched._worker.patches import enable_in_children, on_import
 
 TORCH_SEED = "gpusched:torch_seed"  # a repeat's user attribute
 _SEEDED = "GPUSCHED_SEEDED"
@@ -30,11 +29,11 @@ class CommandSeeds:
 
     @contextmanager
     def around(self, trial: object) -> Iterator[None]:
-        watch_in_children(__name__)
+        enable_in_children("seeds")
         yield
 
 
-def watch() -> None:
+def seed_program() -> None:
     """Not in the program's own workers, which would then all draw the same numbers."""
     if (given := assignment()) is None or _SEEDED in os.environ:
         return

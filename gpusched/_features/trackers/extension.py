@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gpusched._features.trackers import patches
-from gpusched._worker.children.environment import watch_in_children
+from gpusched._worker import patches
 
 
 class PatchLibraries:
     @contextmanager
     def around(self, trial: object) -> Iterator[None]:
-        patches.watch()
-        watch_in_children(patches.__name__)
+        patches.enable("trackers")
         yield

@@ -6,24 +6,20 @@ from typing import Any
 
 from gpusched._model.assignment import assignment
 
-LIGHTNING_LOGGERS = {
-    "lightning.fabric.loggers.csv_logs": "CSVLogger",
-    "lightning.fabric.loggers.tensorboard": "TensorBoardLogger",
-    "lightning.pytorch.loggers.tensorboard": "TensorBoardLogger",
-    "lightning_fabric.loggers.csv_logs": "CSVLogger",
-    "lightning_fabric.loggers.tensorboard": "TensorBoardLogger",
-    "pytorch_lightning.loggers.tensorboard": "TensorBoardLogger",
-}
-HYDRA_LOADER = "hydra._internal.config_loader_impl"
-
 _DEEPEST_REFERENCE = 5
 
 
-def reserve_versions(module: Any) -> None:
+def reserve_csv_versions(module: Any) -> None:
+    _reserve_versions(module, module.CSVLogger)
+
+
+def reserve_tensorboard_versions(module: Any) -> None:
+    _reserve_versions(module, module.TensorBoardLogger)
+
+
+def _reserve_versions(module: Any, kind: Any) -> None:
     """A logger takes the next free version_N, but makes that folder only later."""
-    kind: Any = getattr(module, LIGHTNING_LOGGERS[module.__name__], None)
-    if not (next_version := getattr(kind, "_get_next_version", None)):
-        return
+    next_version = kind._get_next_version
 
     def reserve(logger: Any) -> int:
         version: int = next_version(logger)

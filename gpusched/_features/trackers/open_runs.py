@@ -10,7 +10,6 @@ from typing import Any
 
 from gpusched._model.assignment import assignment
 
-MLFLOW_CLIENT = "mlflow.tracking.client"
 NOTES = "mlflow-open"  # a folder with a file for each run
 
 # For the Python that started the runs: a command's may be the only one that has MLflow.

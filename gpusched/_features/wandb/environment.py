@@ -1,6 +1,5 @@
 """How a trial's parameters reach `wandb.config`: by the file and variable of wandb's own agent."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import yaml
 
-_SITE_FOLDER = str(Path(__file__).with_name("site"))
+from gpusched._worker import patches
 
 
 @dataclass(frozen=True)
@@ -22,8 +21,7 @@ class WandbSetup:
     ) -> dict[str, str]:
         """To add to those inherited. Writes the trial's configuration into its folder."""
         variables = {name: text for name, text in self.defaults.items() if not inherited.get(name)}
-        path = filter(None, [_SITE_FOLDER, inherited.get("PYTHONPATH")])
-        variables["PYTHONPATH"] = os.pathsep.join(path)
+        patches.enable_in_children("wandb")
         if self.gives_config:
             file = Path(folder, "wandb-config.yaml")
             entries = {name: {"value": value} for name, value in config.items()}

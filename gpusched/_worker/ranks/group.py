@@ -24,8 +24,8 @@ from gpusched._model.messages import Ended, Result, without_result
 from gpusched._model.outcome import STOP_SIGNALS
 from gpusched._worker import process_tree
 from gpusched._worker.client import Client, Wire
-from gpusched._worker.frameworks import ON_LOOPBACK
 from gpusched._worker.objective import Objective, Work, call_objective, result_of
+from gpusched._worker.patches.torch_store import ON_LOOPBACK
 from gpusched._worker.process_tree import DUMP_SIGNAL
 from gpusched._worker.procfs import oom_killed_since, oom_kills
 from gpusched._worker.remote import Trial, join, take_identity

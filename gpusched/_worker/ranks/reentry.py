@@ -3,12 +3,13 @@
 import json
 import os
 import sys
+from contextlib import suppress
 from functools import wraps
 from types import FrameType
 from typing import Any, NoReturn
 
-from gpusched._worker.frameworks import keep_stores_on_loopback
-from gpusched._worker.modules import on_import
+from gpusched._model.assignment import assignment
+from gpusched._model.errors import SetupError
 
 _JOINED = "GPUSCHED_JOINED"
 _OBJECTIVE_ONLY = "GPUSCHED_OBJECTIVE_ONLY"  # what would follow `python` to run that file again
@@ -31,13 +32,24 @@ def _is_new_rank() -> bool:
     return os.environ.get("LOCAL_RANK", "0") != "0" and _JOINED not in os.environ
 
 
-def watch() -> None:
+def start_rank() -> None:
+    """In a Python that a launcher such as Lightning's has started as a further rank."""
+    if not _is_new_rank():
+        return
     words = sys.orig_argv[1:]
-    if _is_new_rank() and os.environ.get(_OBJECTIVE_ONLY) == json.dumps(words):
+    if os.environ.get(_OBJECTIVE_ONLY) == json.dumps(words):
         os.execv(sys.executable, [sys.executable, "-c", _AS_RANK, *words])
-    on_import("optuna", _guard)
-    keep_stores_on_loopback()
-    if _is_new_rank() or "--multiprocessing-fork" in words:  # it runs the script's top level again
+    _guard_mask()
+
+
+def guard_worker(_: object) -> None:
+    """A worker of `multiprocessing` that is not forked runs the script's top level again."""
+    if "--multiprocessing-fork" in sys.orig_argv:
+        _guard_mask()
+
+
+def _guard_mask() -> None:
+    with suppress(ImportError):  # This Python has no gpusched, so it is not running the script.
         from gpusched._worker.environ import MaskGuard
 
         MaskGuard().install()
@@ -45,8 +57,6 @@ def watch() -> None:
 
 def _script_is_rerun() -> bool:
     """Whether the script is running from its top, and not inside an objective."""
-    from gpusched._model.assignment import assignment
-
     given = assignment()
     frame: FrameType | None = sys._getframe()
     while given and frame and frame.f_code.co_name not in ("call_objective", "share_or_refuse"):
@@ -57,7 +67,7 @@ def _script_is_rerun() -> bool:
     return False
 
 
-def _guard(optuna: Any) -> None:
+def guard_search(optuna: Any) -> None:
     optimize, create_study = optuna.Study.optimize, optuna.create_study
 
     @wraps(optimize)
@@ -80,8 +90,6 @@ def _guard(optuna: Any) -> None:
 
 def share_or_refuse(study: Any, objective: Any) -> NoReturn:
     """A rank, as Lightning starts them, runs the objective on its parent's trial and exits."""
-    from gpusched._model.assignment import assignment
-    from gpusched._model.errors import SetupError
     from gpusched._worker.ranks.group import run_started_rank
 
     given = assignment()

@@ -1,4 +1,4 @@
-"""On the PYTHONPATH of a sweep's command: passes on the numbers that it gives to wandb.
+"""Passes on the numbers that a sweep's command gives to wandb.
 
 wandb's files cannot serve for this: an offline run has no summary file and buffers its history,
 and a disabled run writes nothing. The command's Python may be old, and need not have gpusched.
@@ -167,9 +167,7 @@ def _agent(sweep_id: Any, function: Any = None, *args: Any, **kwargs: Any) -> No
     function()
 
 
-def _connect(wandb: Any) -> None:
-    if wandb.__name__ != "wandb":  # one loader may serve many modules
-        return
+def connect(wandb: Any) -> None:
     run_class = wandb.sdk.wandb_run.Run
     for owner in (run_class, *run_class.__subclasses__()):
         if "log" in vars(owner):
@@ -179,27 +177,3 @@ def _connect(wandb: Any) -> None:
     _wrap(wandb, "init", after=_after_init)
     if "WANDB_SWEEP_PARAM_PATH" in os.environ:
         wandb.sweep, wandb.agent = lambda *args, **kwargs: "gpusched", _agent
-
-
-class _Finder:
-    """Calls `_connect` as soon as wandb has been imported."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != "wandb":
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        found = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
-        spec: Any = next(filter(None, found), None)
-        if spec and spec.origin:  # or it is the folder of wandb's runs
-            _wrap(spec.loader, "exec_module", after=lambda _, module: _connect(module))
-        return spec
-
-
-sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-sys.meta_path.insert(0, _Finder())
-
-_this = sys.modules.pop("sitecustomize")
-try:
-    import sitecustomize  # noqa: F401  (the one that this file hides)
-except ImportError:
-    sys.modules["sitecustomize"] = _this

@@ -1,0 +1,37 @@
+"""Every patch that gpusched applies to another library. `docs/trackers.md` lists them for users.
+
+A group maps a library's module to the function that is called with it once it has been imported.
+The function's own module is not loaded before then. It may be loaded in a Python that lacks
+gpusched's dependencies, so it uses only the standard library, and imports at its top all that it
+needs of gpusched.
+"""
+
+AT_START = ""  # in place of a module: the function is called at once, without an argument
+
+_FOLDERS = "_features.trackers.folders"
+
+PATCHES = {
+    # Every process of a trial.
+    "trial": {"torch.distributed": "_worker.patches.torch_store:listen_on_loopback"},
+    # The children of a trial whose study is made by a script, which they may run again.
+    "script": {
+        "optuna": "_worker.ranks.reentry:guard_search",
+        "multiprocessing.spawn": "_worker.ranks.reentry:guard_worker",
+    },
+    # Those of them that have a LOCAL_RANK above 0.
+    "rank": {AT_START: "_worker.ranks.reentry:start_rank"},
+    "trackers": {
+        "lightning.fabric.loggers.csv_logs": f"{_FOLDERS}:reserve_csv_versions",
+        "lightning_fabric.loggers.csv_logs": f"{_FOLDERS}:reserve_csv_versions",
+        "lightning.fabric.loggers.tensorboard": f"{_FOLDERS}:reserve_tensorboard_versions",
+        "lightning_fabric.loggers.tensorboard": f"{_FOLDERS}:reserve_tensorboard_versions",
+        "lightning.pytorch.loggers.tensorboard": f"{_FOLDERS}:reserve_tensorboard_versions",
+        "pytorch_lightning.loggers.tensorboard": f"{_FOLDERS}:reserve_tensorboard_versions",
+        "hydra._internal.config_loader_impl": f"{_FOLDERS}:number_output_folders",
+        "mlflow.tracking.client": "_features.trackers.open_runs:note_runs",
+    },
+    # The command of a sweep.
+    "wandb": {"wandb": "_features.wandb.patches:connect"},
+    # The command of a sweep whose trial `confirm` repeats.
+    "seeds": {AT_START: "_features.confirm.seeding:seed_program"},
+}

@@ -1,0 +1,55 @@
+"""The table of patches, and the Pythons that a trial starts."""
+
+import importlib
+import json
+import venv
+
+import pytest
+from lab import ROOT
+
+from gpusched._worker.patches.table import PATCHES
+
+LOGGER = """
+    def rank_zero_only(): ...
+
+    class CSVLogger:
+        root_dir, _version = "logs", None
+        log_dir = property(lambda self: f"logs/version_{self._version}")
+
+        def _get_next_version(self):
+            return 0
+"""
+TWO_VERSIONS = """
+    import importlib.util, json
+    from lightning_fabric.loggers.csv_logs import CSVLogger
+
+    versions = [CSVLogger()._get_next_version() for _ in range(2)]
+    print(json.dumps([versions, bool(importlib.util.find_spec("gpusched"))]))
+"""
+
+
+def printed_by_child(lab, *command, env=None):
+    source = f"""
+        def objective(trial):
+            subprocess.run({list(map(str, command))}, check=True)
+            return 0
+    """
+    lab.run(source, "--trials", 1, "--cpu-slots", 1, env=env)
+    return lab.log(0, "output.log")
+
+
+def test_each_row_names_a_function():
+    for row in {row for group in PATCHES.values() for row in group.values()}:
+        module, _, function = row.partition(":")
+        assert callable(getattr(importlib.import_module(f"gpusched.{module}"), function))
+
+
+@pytest.mark.parametrize(("switch", "versions"), [("", [0, 1]), ("1", [0, 0])])
+def test_a_python_without_gpusched_is_patched_unless_switched_off(lab, switch, versions):
+    venv.create(lab.path / "bare", symlinks=True)
+    lab.write(LOGGER, "lightning_fabric/loggers/csv_logs.py", prelude="")
+    lab.write(TWO_VERSIONS, "child.py", prelude="")
+    lab.env["PYTHONPATH"] = str(ROOT)
+    without_root = 'PYTHONPATH="${PYTHONPATH%' + str(ROOT) + '}" bare/bin/python child.py'
+    out = printed_by_child(lab, "sh", "-c", without_root, env={"GPUSCHED_NO_PATCHES": switch})
+    assert json.loads(out) == [versions, False]
