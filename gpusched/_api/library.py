@@ -16,6 +16,7 @@ from gpusched._api.session import current_session
 from gpusched._api.signals import stopping_on_signals
 from gpusched._model.settings import Duration, Options
 from gpusched._study.source import Callback
+from gpusched._study.ties import break_ties_in_database
 from gpusched._views.live import check_views
 from gpusched._worker.objective import Objective
 
@@ -105,6 +106,7 @@ def _prepare(search: Search) -> Execution | None:
     session = current_session()
     session.calls += 1
     session.adjust(search)
+    break_ties_in_database(search.work.study)
     if session.takes_over(search):
         return None
     check_views(search.settings)

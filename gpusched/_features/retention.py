@@ -60,12 +60,12 @@ def beyond_best(trials: Sequence[TrialSummary], keep: int, directions: Sequence[
         if trial.values and trial.feasible
     }
 
-    def rank(trial: TrialSummary) -> tuple[bool, bool, int, list[float]]:
+    def rank(trial: TrialSummary) -> tuple[bool, bool, int, list[float], int]:
         loss = losses.get(trial.number, [])
         dominated_by = sum(
             other != loss and all(a <= b for a, b in zip(other, loss, strict=False))
             for other in (losses.values() if len(directions) > 1 else ())
         )
-        return not trial.is_candidate, not loss, dominated_by, loss
+        return not trial.is_candidate, not loss, dominated_by, loss, trial.number
 
     return [trial.number for trial in sorted(trials, key=rank)[keep:]]

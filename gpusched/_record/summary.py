@@ -330,6 +330,8 @@ class RunSummary:
             return False
         if other is None or not other.values:
             return True
+        if trial.values == other.values:
+            return trial.number < other.number
         if directions[0] == "maximize":
             return trial.values > other.values
         return trial.values < other.values

@@ -130,7 +130,7 @@ def pareto_front(trials: Iterable[TrialSummary], directions: Sequence[str]) -> l
             for trial in trials
             if trial.is_candidate and trial.values and len(trial.values) == len(signs)
         ),
-        key=lambda pair: pair[0],
+        key=lambda pair: (pair[0], pair[1].number),
     )
     front: list[TrialSummary] = []
     kept, last_kept = numpy.empty((len(signs), len(ranked))), None

@@ -143,7 +143,9 @@ class Interception:
 
     def _checked(self, study: Any) -> Any:
         from gpusched._study.factory import directions_of
+        from gpusched._study.ties import break_ties_in_database
 
+        break_ties_in_database(study)
         wanted = self._session.study_flags.direction
         if wanted and wanted != directions_of(study):
             stored = " and ".join(directions_of(study))

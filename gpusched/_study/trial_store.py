@@ -19,6 +19,7 @@ from gpusched._study import compat, system_attrs
 from gpusched._study.enqueued import queued_params
 from gpusched._study.exhaustive import is_brute_force
 from gpusched._study.storage.proxy import Interceptor, is_in_memory
+from gpusched._study.ties import break_tie_in_memory
 
 _LONGEST_ATTR = 2000  # the storage has the whole value
 
@@ -168,6 +169,7 @@ class TrialStore:
         finally:
             frozen = storage.get_trial(trial_id)
             if frozen.state.is_finished():
+                break_tie_in_memory(self.study, frozen)
                 self.note_finished(frozen, outcome)
         return frozen
 
