@@ -3,8 +3,6 @@
 The names in ``__all__`` are the whole public interface.
 """
 
-import os
-
 TYPE_CHECKING = False  # Importing typing would slow the start of each Python in a trial.
 if TYPE_CHECKING:
     from gpusched._api.library import Run, optimize, optimize_async, start
@@ -26,8 +24,6 @@ __all__ = [
     "report",
     "start",
 ]
-
-__path__.append(os.path.join(os.path.dirname(__file__), "_old_paths"))
 
 # Loaded on first use, so that a script which only reports never pays for Optuna.
 _HOMES = {

@@ -4,15 +4,12 @@ Those in fixtures/format-1-stopped were made by commit 9d7af21, each with one sl
 during trial 2. Only the host's identity and the paths were replaced, by @HERE@ and @PYTHON@.
 """
 
-import json
 import os
 import shutil
 import sys
 
 import pytest
 from lab import ROOT
-
-from gpusched._features.slurm.job_files import own_version
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -124,21 +121,11 @@ def check_the_job_finishes_the_study(lab):
 
 
 @pytest.mark.usefixtures("stand_in_slurm")
-def test_a_stored_job_script_loads_gpusched_and_asks_for_a_resume_which_works(lab):
-    """A node refuses any gpusched but the submitter's, so the old script must get that far."""
+def test_a_stored_job_script_names_the_version_as_its_fault_and_resume_writes_a_new_one(lab):
     unpack(lab, "format-1-stopped/slurm")
     run_job(lab, status=2)
-    assert "It has a different version of gpusched" in lab.cli("status", "run").out
+    assert "cannot load this version of gpusched" in lab.cli("status", "run").out
     lab.cli("resume", "run", "--slurm-detach")
-    check_the_job_finishes_the_study(lab)
-
-
-@pytest.mark.usefixtures("stand_in_slurm")
-def test_but_for_its_version_a_stored_job_script_runs_as_it_stands(lab):
-    unpack(lab, "format-1-stopped/slurm")
-    script, plan = lab.path / "run" / "job.sh", lab.path / "run" / "job.json"
-    submitted_with = json.loads(plan.read_text())["version"]
-    script.write_text(script.read_text().replace(submitted_with, own_version()))
     check_the_job_finishes_the_study(lab)
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import io
 import json
 import os
 import pickle
@@ -32,6 +33,8 @@ from gpusched._study.storage.journal_lines import (
 )
 
 _ATTRS = (Op.STUDY_USER_ATTR, Op.STUDY_SYSTEM_ATTR, Op.TRIAL_USER_ATTR, Op.TRIAL_SYSTEM_ATTR)
+# Pickles that earlier releases stored name these modules, which have moved.
+_MOVED_MODULES = {"gpusched._values.errors": "gpusched._model.errors"}
 
 
 @dataclass(frozen=True)
@@ -104,9 +107,18 @@ def read_mirror(path: Path, secrets: Secrets) -> Mirrored:
     )
 
 
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_MOVED_MODULES.get(module, module), name)
+
+
+def _unpickle(text: str) -> Any:
+    return _Unpickler(io.BytesIO(base64.b64decode(text))).load()
+
+
 def _make_exact(line: Line, choices: dict[str, Any], secrets: Secrets) -> None:
     with suppress(Exception):  # a class or a variable is gone; what was written remains
-        exact = pickle.loads(base64.b64decode(line[EXACT])) if EXACT in line else None
+        exact = _unpickle(line[EXACT]) if EXACT in line else None
         if line["op_code"] in _ATTRS and line["worker_id"] == WORKER:
             attr = line[attr_field(line["op_code"])]
             for key, shown in attr.items():
