@@ -31,8 +31,9 @@ from gpusched._record.eventlog import EventLog
 from gpusched._record.folder import RunFolder
 from gpusched._record.recorder import append_error
 from gpusched._views.feed import EventFeed, feeding_in_thread
-from gpusched._views.live import PlainLines, TrialOutput
+from gpusched._views.live import TrialOutput
 from gpusched._views.notebook.display import NotebookDisplay
+from gpusched._views.plain_lines import PlainLines
 from gpusched._views.tensorboard_files import TensorBoardFiles
 from gpusched._views.terminal import TerminalPanel
 
@@ -72,7 +73,7 @@ def simulated_run(trials: int, began: float) -> Iterator[ev.Event]:
 class UnseenNotebook(NotebookDisplay):
     """All but the kernel's sending of the message."""
 
-    def _publish(self, data: dict[str, str], update: bool) -> None:
+    def _publish(self, bundle: dict[str, str], display_id: str, update: bool) -> None:
         pass
 
 

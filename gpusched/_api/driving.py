@@ -7,6 +7,7 @@ import anyio
 
 from gpusched._api.execution import Execution
 from gpusched._api.signals import raise_for
+from gpusched._views.wording import rewording_errors
 
 
 def serve_study(execution: Execution, on_start: Any) -> None:
@@ -32,6 +33,7 @@ def serve_study(execution: Execution, on_start: Any) -> None:
         loop.join()
 
 
+@rewording_errors()
 def raise_ending(execution: Execution) -> None:
     ending = execution.ending
     if ending.signal:

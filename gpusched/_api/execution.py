@@ -68,7 +68,10 @@ class Execution:
         self.study, self._settings = search.work.study, search.settings
         self._scheduler: Scheduler | None = None
         if type(compat.storage_of(self.study)) is StorageProxy:  # type: ignore[comparison-overlap]
-            raise SetupError("This study is being optimised already; wait for that run to end.")
+            raise SetupError(
+                "This study is being optimised already. Wait for that run to end, or stop it with "
+                "its handle's stop() or with `gpusched control stop`."
+            )
         with session.noting_refusal(), leaving_script(search), ExitStack() as self._resources:
             self._open()
             self._resources = self._resources.pop_all()

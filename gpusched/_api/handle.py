@@ -110,8 +110,8 @@ class Run:
     def _repr_html_(self) -> str | None:
         from gpusched._views.notebook.display import snapshot
 
-        frame = self._execution and snapshot(self._execution.folder)
-        return frame["text/html"] if frame else None
+        parts = snapshot(self._execution.folder) if self._execution else []
+        return "".join(part["text/html"] for part in parts) or None
 
     def _ipython_display_(self) -> None:
         if self._execution and in_notebook():

@@ -18,6 +18,7 @@ from gpusched._model.settings import Duration, Options
 from gpusched._study.source import Callback
 from gpusched._study.ties import break_ties_in_database
 from gpusched._views.live import check_views
+from gpusched._views.wording import rewording_errors
 from gpusched._worker.objective import Objective
 
 
@@ -94,6 +95,7 @@ def start(
     return Run(_prepare(_search(study, objective, n_trials, timeout, options)))
 
 
+@rewording_errors()
 def _search(study: Any, objective: Any, n_trials: Any, timeout: Any, options: Any) -> Search:
     if isinstance(n_trials, int):  # as in `total - len(study.trials)`, which Optuna takes for 0
         n_trials = max(n_trials, 0)
@@ -101,6 +103,7 @@ def _search(study: Any, objective: Any, n_trials: Any, timeout: Any, options: An
     return make_search(study, objective, keywords, current_session())
 
 
+@rewording_errors()
 def _prepare(search: Search) -> Execution | None:
     """None if there is nothing to run."""
     session = current_session()

@@ -12,6 +12,11 @@ def python_command(module: str, *args: str) -> list[str]:
     return [sys.executable, *flags, "-c", code, *args]
 
 
+def is_interactive() -> bool:
+    """Whether a person types at Python's prompt, or will once the script has ended."""
+    return hasattr(sys, "ps1") or bool(sys.flags.interactive)
+
+
 def in_notebook() -> bool:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     is_spyder = type(shell).__name__ == "SpyderShell"  # a kernel whose console cannot update

@@ -6,6 +6,7 @@ from typing import Any, AnyStr
 from urllib.parse import unquote
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # Colours and cursor moves, titles and links, and choices of character set.
 _ANSI = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\r\n]*(?:\x07|\x1b\\)|\([0-B])"
 _SECRET_NAME = re.compile(
@@ -38,7 +39,8 @@ HIDDEN_PASSWORD = "***"
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that text cannot steer a terminal."""
+    """Text that cannot steer a terminal: colours are dropped, other control codes spelled out."""
+    text = _COLOUR.sub("", text)
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

@@ -5,6 +5,7 @@ import socket
 import subprocess
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpusched._model.errors import SetupError
@@ -23,6 +24,13 @@ from gpusched._worker.trial import run_trial, unbuffer_native_output
 if TYPE_CHECKING:
     from gpusched._process.payload import Packed
     from gpusched._worker.start.library_settings import Step
+
+
+def _described(thread: str | None) -> str | None:
+    """A thread's name, or its owner where the name would tell the user nothing."""
+    if thread and thread == Path("/proc/self/comm").read_text(errors="replace").strip():
+        return "a library's, as after the first operation of TensorFlow or JAX"  # it has no name
+    return "that of a run in the background" if str(thread).startswith("gpusched-") else thread
 
 
 class Origin:
@@ -66,7 +74,7 @@ class Origin:
                     "forked trials could not use their GPUs. Use auto or forkserver."
                 )
             return "CUDA has been started in this process"
-        thread = forking.fork_unsafe_thread()
+        thread = _described(forking.fork_unsafe_thread())
         if thread and method == "auto":
             return f"this process runs another thread ({thread}), which a fork would lose"
         if thread:

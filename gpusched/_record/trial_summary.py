@@ -27,6 +27,11 @@ class AttemptSummary:
         return self.outcome is not None and self.outcome.cause == "resized"
 
     @property
+    def discarded(self) -> bool:
+        """Whether it ran again because it shared a variable or a file with another trial."""
+        return self.outcome is not None and self.outcome.cause == "conflict"
+
+    @property
     def seconds(self) -> float:
         return 0.0 if self.ended is None else self.ended - self.started
 
@@ -66,12 +71,14 @@ class TrialSummary:
 
     @property
     def kind_of_failure(self) -> tuple[object, ...]:
-        """Equal for trials that raised on one line, with messages that differ only in numbers.
+        """Equal for trials that raised one type of exception on one line.
 
-        Where time or memory runs out is chance, so there the line does not count.
+        Where time or memory runs out is chance, so such failures go by their message.
         """
         site = self.site if self.cause in ("exception", "exit", "start-failed") else None
-        return self.cause, without_numbers(self.message), site and (site.file, site.line)
+        if site and self.cause == "exception":
+            return self.cause, self.message.partition(":")[0], site.file, site.line
+        return self.cause, message_pattern(self.message), site and (site.file, site.line)
 
     @property
     def gpus(self) -> tuple[str, ...]:
@@ -109,6 +116,8 @@ class TrialSummary:
                     self.attempts[-1].ended = event.time
                     self.attempts[-1].outcome = event.outcome
                     self.attempts[-1].usage = event.usage
+                if event.outcome.cause == "conflict":
+                    self.step = self.latest_value = self.metrics = None
             case ev.TrialFinished():
                 self.state, self.values, self.cause = event.state, event.values, event.cause
                 self.params.update(event.params)
@@ -117,6 +126,11 @@ class TrialSummary:
 
 def without_numbers(text: str) -> str:
     return re.sub(r"0x[0-9a-f]+|-?\d+(\.\d+)?(e[+-]?\d+)?", "#", text)
+
+
+def message_pattern(message: str) -> str:
+    """An error's message without the numbers and quoted values that vary from trial to trial."""
+    return re.sub(r"""(?<!\w)('[^']*'|"[^"]*")""", "#", without_numbers(message))
 
 
 def pareto_front(trials: Iterable[TrialSummary], directions: Sequence[str]) -> list[TrialSummary]:

@@ -5,6 +5,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 
@@ -110,10 +111,15 @@ class Interception:
         return original(*args, **kwargs)
 
     def _create_study(self, original: Any, keywords: dict[str, Any]) -> Any:
+        from gpusched._study.quiet import quiet_optuna
+
         keywords = self._with_flags(keywords, "create_study")
         if self.catching_up and keywords.get("storage") is not None:
             keywords |= {"study_name": self._recorded_name(keywords), "load_if_exists": True}
-        return self._checked(original(**self._session.redirected(keywords)))
+        keywords = self._session.redirected(keywords)
+        # Optuna logs the name that it makes up, which only a stored study is known by.
+        with nullcontext() if keywords.get("storage") else quiet_optuna():
+            return self._checked(original(**keywords))
 
     def _load_study(self, original: Any, keywords: dict[str, Any]) -> Any:
         keywords = self._with_flags(keywords, "load_study")

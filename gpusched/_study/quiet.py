@@ -1,4 +1,4 @@
-"""Keeps Optuna from announcing the studies that gpusched makes. A script's own keep their line."""
+"""Keeps Optuna from announcing a new study whose name is of no use to the user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -40,6 +40,7 @@ class LiveSummary:
     improved_at: dict[int, int] = field(default_factory=dict)  # `finished` at each improvement
     finished: int = 0
     stopping: bool = False
+    has_conflict: bool = False  # an attempt of this call was discarded for what it shared
     _timed: int = 0
     _seconds: float = 0.0
     _highest: int = -1
@@ -49,11 +50,14 @@ class LiveSummary:
         run, calls = self.run, len(self.run.calls)
         run.apply(event)
         if type(event) is ev.RunStarted:
-            self.stopping = False
+            self.stopping = self.has_conflict = False
+        elif type(event) is ev.AttemptEnded:
+            self.has_conflict |= event.outcome.cause == "conflict"
         elif type(event) is ev.Notice and not event.node:
             self.stopping |= event.stopping
         if len(run.calls) > calls:
             self.counts = Counter()
+            self.failures.clear()
             self.improvements = self.improvements or [[] for _ in run.directions]
         elif type(event) is ev.TrialFinished and calls:
             self._finish(run.trials[event.number])

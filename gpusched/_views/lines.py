@@ -5,22 +5,25 @@ import re
 import shlex
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from gpusched._model import events as ev
+from gpusched._model.devices import Gpu
 from gpusched._model.text import shorten
 from gpusched._model.units import counted, show_duration, show_size
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import CallSummary, RunSummary
-from gpusched._record.trial_summary import TrialSummary
+from gpusched._record.trial_summary import TrialSummary, message_pattern
+from gpusched._views.wording import reworded
 
 _MOST_GROUPS = 10
 _MOST_OF_FRONT = 5
 _MOST_WARNINGS = 20
 MOST_ALIKE = 3
 _MOST_FILES = 10
+_MOST_OTHER_MESSAGES = 3
 _MADE_UP_NAME = re.compile(r"no-name-[0-9a-f-]{36}")  # Optuna's, for a study without a name
 
 STATE_WORDS = {
@@ -100,37 +103,8 @@ def show_devices(start: ev.RunStarted) -> str:
     return counted(len(start.gpus), "GPU") if start.gpus else counted(start.slots, "CPU slot")
 
 
-def lines_for(event: ev.Event, run: RunSummary, folder: RunFolder) -> list[str]:
-    """What to say of an event, once the summary has taken it in."""
-    match event:
-        case ev.RunStarted():
-            return opening(event, run, folder)
-        case ev.Notice(printed=False):
-            return [f"Warning: {event.text}" if event.warning else event.text]
-        case ev.Waiting():
-            return waits(event.reasons)
-        case ev.GpuWithdrawn():
-            return [f"Warning: {run.withdrawal(event)}"]
-        case ev.GpuAdded():
-            return [f"{event.gpu.label} is added to the run."]
-        case ev.JobAdded():
-            return [f"Job {event.job} is added: {show_value(event.command)}"]
-        case ev.Steered():
-            return [steering_line(event)]
-        case ev.AttemptEnded(final=False) if event.outcome.cause == "resized":
-            return [f"Trial {event.number} moves {event.outcome.message}"]
-        case ev.AttemptEnded(final=False):
-            outcome, log = event.outcome, show_path(folder.error(event.number))
-            return [f"Trial {event.number} runs again [{outcome.cause}]: {outcome.message} ({log})"]
-        case ev.TrialFinished():
-            return [trial_line(run.trials[event.number], run, folder)]
-        case ev.RunEnded():
-            return closing(run, folder)
-    return []
-
-
 def waits(reasons: dict[str, str]) -> list[str]:
-    return [f"Waiting for {what}: {why}" for what, why in reasons.items()]
+    return [f"Waiting for {what}: {reworded(why)}" for what, why in reasons.items()]
 
 
 def steering_line(steering: ev.Steered) -> str:
@@ -154,19 +128,31 @@ def opening(start: ev.RunStarted, run: RunSummary, folder: RunFolder) -> list[st
     until = ", ".join(part for part in budget if part) or "until stopped"
     at_once = f"{start.at_once} at once"
     if start.limited_by and (is_search or start.limited_by != "--trials"):
-        at_once += f" (limited by {start.limited_by})"
+        at_once += f" (limited by {limit_name(start, run)})"
     study = "a study" if _MADE_UP_NAME.fullmatch(start.study_name) else f"study {start.study_name}"
     what = f"{study}, to {' and '.join(start.directions)}: " * is_search
     return [
         f"gpusched: {'resuming ' * start.resumed}{what}{until}, "
         f"{at_once}, on {show_devices(start)}{_methods(start) * is_search}",
-        *(
-            f"  {gpu.label}: {gpu.name or 'unknown model'}, memory {show_size(gpu.total_memory)}, "
-            f"{gpu.uuid}"
-            for gpu in start.gpus
-        ),
+        *(f"  {model}" for model in gpu_models(start.gpus)),
         f"  Run folder: {show_path(folder.path)} (start method: {start.start_method})",
     ]
+
+
+def limit_name(start: ev.RunStarted, run: RunSummary) -> str:
+    """The setting that keeps slots empty, spelled as the user gave it."""
+    flags = run.invocation.flags if run.invocation else {}
+    if start.limited_by == "--trials" and "n_trials" not in flags:
+        return f"n_trials={start.n_trials}"
+    return reworded(start.limited_by or "")
+
+
+def gpu_models(gpus: Sequence[Gpu]) -> list[str]:
+    labels: dict[str, list[str]] = {}
+    for gpu in gpus:
+        model = f"{gpu.name or 'unknown model'}, memory {show_size(gpu.total_memory)}"
+        labels.setdefault(model, []).append(gpu.label)
+    return [f"{', '.join(alike)}: {model}" for model, alike in labels.items()]
 
 
 def _methods(start: ev.RunStarted) -> str:
@@ -206,7 +192,8 @@ def trial_line(trial: TrialSummary, run: RunSummary, folder: RunFolder) -> str:
         took += f", at widths {', '.join(str(len(attempt.gpus)) for attempt in resize_chain)}"
     if trial.state == "PRUNED":
         what = "pruned" if trial.step is None else f"pruned at step {trial.step}"
-        return f"Trial {trial.number} {what}{where}{took}{bracketed(trial.params)}"
+        last_value = "" if trial.latest_value is None else f": {show_value(trial.latest_value)}"
+        return f"Trial {trial.number} {what}{where}{took}{last_value}{bracketed(trial.params)}"
     if job := job_of(trial, run):
         return f"Trial {trial.number} finished{where}{took}: {show_value(job)}"
     best = ", this run's best so far" if trial is run.own_best else ""
@@ -227,13 +214,14 @@ def state_line(run: RunSummary, state: str) -> str:
     return f"The run {state_words(run, state)}: {tally(run, state == 'running')}."
 
 
-def tally(run: RunSummary, live: bool = True) -> str:
+def tally(run: RunSummary, live: bool = True, since: int = 0) -> str:
+    """Counts the trials by state, from the call with the number `since` on."""
     words = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
     words["RUNNING"] = "running" if live else "cut off"
     counts = Counter(
         "interrupted" if trial.cause == "interrupted" else words[trial.state]
         for trial in run.trials.values()
-        if trial.replaced_by is None
+        if trial.replaced_by is None and trial.call >= since
     )
     order = [*words.values(), "interrupted"]
     return ", ".join(f"{counts[word]} {word}" for word in order if counts[word]) or "no trials"
@@ -256,26 +244,51 @@ def failures_by_cause(groups: Sequence[Sequence[TrialSummary]]) -> str:
     return ", ".join(f"{count} {cause}" for cause, count in counts.most_common())
 
 
+def failure_groups(run: RunSummary, since: int) -> list[list[TrialSummary]]:
+    """The run's failure groups, without the trials of calls before number `since`."""
+    groups = ([trial for trial in group if trial.call >= since] for group in run.failure_groups())
+    return sorted(filter(None, groups), key=len, reverse=True)
+
+
 def failure_line(group: Sequence[TrialSummary], run: RunSummary) -> str:
     first = group[0]
-    place = f"{run.name_of(site.file)}:{site.line}" if (site := first.site) else ""
+    place = reworded(f"{run.name_of(site.file)}:{site.line}") if (site := first.site) else ""
     at = f" (at {place})" * (place not in first.message)
     return f"{counted(len(group), 'trial')} [{first.cause}]: {first.message}{at}"
 
 
-def results(run: RunSummary, folder: RunFolder, with_failures: bool = True) -> list[str]:
-    """The best trial, and the failures by cause."""
+def other_messages(group: Sequence[TrialSummary]) -> list[str]:
+    """A group's messages that are unlike its first, since one line can raise for several bugs."""
+    alike: dict[str, list[TrialSummary]] = {}
+    for trial in group:
+        alike.setdefault(message_pattern(trial.message), []).append(trial)
+    _, *others = alike.values()
+    shown = [
+        f"Trial {first.number}{f' and {len(rest)} more' * bool(rest)}: {first.message}"
+        for first, *rest in others[:_MOST_OTHER_MESSAGES]
+    ]
+    if unshown := others[_MOST_OTHER_MESSAGES:]:
+        shown.append(f"and {counted(len(unshown), 'other message')}")
+    return shown
+
+
+def leading_trials(run: RunSummary) -> list[str]:
+    """The best trial, or a sample of the Pareto front."""
     lines = bests(run)
     if front := run.front():
         lines.append(front_heading(run, front, len(front) > _MOST_OF_FRONT))
         lines += [f"  {result(trial, run)}" for trial in spread(front, _MOST_OF_FRONT)]
-    groups = run.failure_groups() if with_failures else []
+    return lines
+
+
+def failures(run: RunSummary, folder: RunFolder, since: int = 0) -> list[str]:
+    lines, groups = [], failure_groups(run, since)
     for group in groups[:_MOST_GROUPS]:
         first, outcome = group[0], group[0].outcome
-        lines.append(failure_line(group, run))
-        if outcome and outcome.advice:
-            lines.append(f"  {outcome.advice}")
-        lines.append(f"  See {show_path(folder.error(first.number))}")
+        command = f"gpusched logs {first.number} {quoted_path(folder)}"
+        lines.append(f"{failure_line(group, run)}; see {command}")
+        lines += [f"  {reworded(outcome.advice)}"] if outcome and outcome.advice else []
+        lines += [f"  {text}" for text in other_messages(group)]
     if rest := groups[_MOST_GROUPS:]:
         lines.append(
             f"{sum(map(len, rest))} more failed in other ways; `gpusched status --all` lists all."
@@ -306,14 +319,18 @@ def spread(front: Sequence[TrialSummary], most: int) -> list[TrialSummary]:
     return [front[n * (len(front) - 1) // max(1, count - 1)] for n in range(count)]
 
 
-def warnings(run: RunSummary) -> list[str]:
-    """Many of one kind must not crowd out the only one of another."""
-    shown = [text for group in run.warning_groups() for text in group[:MOST_ALIKE]]
-    shown = shown[-_MOST_WARNINGS:]
-    if rest := len(run.warnings) - len(shown):
+def warnings(run: RunSummary, in_sight: Collection[str] = ()) -> list[str]:
+    """A few warnings of each kind, so that a frequent one cannot crowd out a rare one."""
+    groups = [
+        [text for text in map(reworded, group) if text not in in_sight]
+        for group in run.warning_groups()
+    ]
+    count = sum(map(len, groups))
+    shown = [text for group in groups for text in group[:MOST_ALIKE]][-_MOST_WARNINGS:]
+    if rest := count - len(shown):
         shown.append(f"{rest} more; `gpusched status --json` lists all.")
-    head = [f"{counted(len(run.warnings), 'warning')}:"] if shown else []
-    return [*head, *(f"  {text}" for text in shown)]
+    which = "warning" if count == len(run.warnings) else "earlier warning"
+    return [f"{counted(count, which)}:", *(f"  {text}" for text in shown)] if shown else []
 
 
 def provenance(run: RunSummary) -> list[str]:
@@ -355,13 +372,10 @@ def gpu_use(calls: Sequence[CallSummary]) -> list[str]:
 
 def next_steps(run: RunSummary, folder: RunFolder) -> list[str]:
     path = quoted_path(folder)
-    steps = [f"For a report: gpusched report {path}"] if run.trials else []
-    if run.best and not run.is_queue:
-        steps.append(f"For the best parameters: gpusched best {path}")
-        if run.invocation and sum(trial.is_candidate for trial in run.trials.values()) > 1:
-            steps.append(f"To see whether the best is a lucky seed: gpusched confirm {path}")
-    if groups := run.failure_groups():
-        steps.append(f"For a failure's log: gpusched logs {groups[0][0].number} {path}")
+    others = ""
+    if run.best and not run.is_queue:  # confirm and retrain need a program to run again
+        others = " (or best, confirm, retrain)" if run.invocation else " (or best)"
+    steps = [f"Next: gpusched report {path}{others}"] if run.trials else []
     if folder.path.joinpath("tensorboard").is_dir():
         steps.append(f"For the curves: tensorboard --logdir {path}/tensorboard")
     return steps
@@ -376,21 +390,3 @@ def resume_hint(run: RunSummary, folder: RunFolder) -> str:
         path = show_path(folder.path)
         return f"To resume, call optimize again with resume=True, run_dir={path!r}"
     return f"To resume: gpusched resume {quoted_path(folder)}"
-
-
-def closing(run: RunSummary, folder: RunFolder, with_failures: bool = True) -> list[str]:
-    call = run.calls[-1]
-    assert call.ended
-    how = {"finished": "Finished", "failed": "Stopped", "interrupted": "Interrupted"}
-    word = "Finished early" if call.finished_early else how[call.ended.reason]
-    lines = [f"{word} after {show_duration(call.elapsed)}: {tally(run)}."]
-    is_kept = call.ended.folder_now != ""
-    folder = RunFolder(Path(call.ended.folder_now)) if call.ended.folder_now else folder
-    lines += [*results(run, folder, with_failures), *warnings(run), *gpu_use([call])]
-    lines += [call.closing_note] if call.closing_note else []
-    lines += next_steps(run, folder) if is_kept else []
-    if call.ended.message:
-        lines.append(call.ended.message)
-    if call.ended.reason != "finished" and is_kept:
-        lines.append(resume_hint(run, folder))
-    return lines

@@ -1,4 +1,4 @@
-"""Chooses the views that follow a run while it lasts, and has those that only print lines."""
+"""Chooses the views that follow a run while it lasts."""
 
 import os
 import sys
@@ -6,16 +6,15 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TextIO
 
 from gpusched._model import events as ev
-from gpusched._model.interpreter import in_notebook
+from gpusched._model.interpreter import in_notebook, is_interactive
 from gpusched._model.settings import Settings
 from gpusched._model.text import shorten
 from gpusched._record.folder import RunFolder
 from gpusched._record.recorder import Recorder
-from gpusched._record.summary import RunSummary
 from gpusched._views.console import say
 from gpusched._views.feed import EventFeed, LiveSummary, View, feeding_in_thread, warn_of
-from gpusched._views.lines import lines_for, trial_line
 from gpusched._views.logs import Tail, without_styles
+from gpusched._views.plain_lines import OwnLines, printed_of
 
 _LONGEST_LINE = 10_000
 _MOST_UNREAD = 2**20
@@ -52,22 +51,22 @@ def open_views(recorder: Recorder, settings: Settings) -> AbstractContextManager
 
 def _line_views(folder: RunFolder, settings: Settings, stream: TextIO | None = None) -> list[View]:
     output = [TrialOutput(folder, stream)] if settings.show_output else []
-    return [*output, PlainLines(folder, settings.quiet, stream)]
+    return [*output, OwnLines(folder, settings.quiet, stream)]
 
 
 def _terminal_views(recorder: Recorder, settings: Settings) -> list[View]:
-    at_a_prompt = hasattr(sys, "ps1") or sys.flags.interactive  # it draws below its cursor too
-    panel = [] if settings.quiet or at_a_prompt else panel_on(sys.stderr)
+    # An interactive prompt draws below its cursor, where the panel would be.
+    panel = [] if settings.quiet or is_interactive() else panel_on(sys.stderr)
     return [*_line_views(recorder.folder, settings), *panel]
 
 
 def _notebook_views(recorder: Recorder, settings: Settings) -> list[View]:
-    from gpusched._views.notebook.display import CellsRun, NotebookDisplay
+    from gpusched._views.notebook.display import LiveRun, display_for
     from gpusched._views.notebook.kernel import cell_stream
 
     *output, plain = _line_views(recorder.folder, settings, cell_stream())
-    display = None if settings.quiet else NotebookDisplay(recorder.folder)
-    return [*output, display or plain, CellsRun(recorder, display)]
+    display = None if settings.quiet else display_for(recorder.folder)
+    return [*output, display or plain, LiveRun(recorder, display)]
 
 
 def panel_on(stream: TextIO | None) -> list[View]:
@@ -79,34 +78,8 @@ def panel_on(stream: TextIO | None) -> list[View]:
     return [TerminalPanel(stream)]
 
 
-class PlainLines(View):
-    def __init__(
-        self, folder: RunFolder, quiet: bool = False, stream: TextIO | None = None
-    ) -> None:
-        self._folder, self._quiet, self._stream = folder, quiet, stream
-
-    def take(self, event: ev.Event, summary: LiveSummary) -> None:
-        if self._quiet and isinstance(event, ev.RunEnded) and event.folder_now == "":
-            run = summary.run  # nothing else has these results any more
-            say((trial_line(t, run, self._folder) for t in run.trials.values()), self._stream)
-        if not self._quiet or _matters(event):
-            say(self.lines_for(event, summary.run), self._stream)
-
-    def lines_for(self, event: ev.Event, run: RunSummary) -> list[str]:
-        return lines_for(event, run, self._folder)
-
-
-def _matters(event: ev.Event) -> bool:
-    match event:
-        case ev.Notice():
-            return event.warning
-        case ev.TrialFinished():
-            return event.state == "FAIL" and event.cause != "interrupted"
-    return isinstance(event, ev.RunEnded | ev.GpuWithdrawn | ev.Waiting)
-
-
 class TrialOutput(View):
-    """Whole lines, so that trials cannot cut into each other's. Of a bar, its last state."""
+    """Prints the trials' output in whole lines, and only the last state of a progress bar."""
 
     def __init__(self, folder: RunFolder, stream: TextIO | None = None) -> None:
         self._folder, self._stream = folder, stream
@@ -117,12 +90,16 @@ class TrialOutput(View):
         if isinstance(event, ev.AttemptStarted) and event.number not in self._tails:
             self._tails[event.number] = Tail(self._folder.output(event.number))
         elif isinstance(event, ev.AttemptEnded) and event.number in self._tails:
-            say(self._news(event.number, to_the_end=True), self._stream)
+            self._say(self._news(event.number, to_the_end=True))
         elif isinstance(event, ev.TrialFinished):
             self._tails.pop(event.number, None)
 
     def refresh(self, summary: LiveSummary) -> None:
-        say([line for number in self._tails for line in self._news(number)], self._stream)
+        self._say([line for number in self._tails for line in self._news(number)])
+
+    def _say(self, lines: list[str]) -> None:
+        say(lines, self._stream)
+        printed_of(self._folder).latest += lines
 
     def _news(self, number: int, to_the_end: bool = False) -> list[str]:
         tail = self._tails[number]

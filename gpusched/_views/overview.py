@@ -158,7 +158,8 @@ def _failures(run: RunSummary, width: int) -> _Section:
         example = f"; see trials/{first.number}/error.log"
         text = shorten(lines.failure_line(group, run), max(40, 2 * width - len(example) - 7))
         advice = [clipped(f"  {outcome.advice}", 2 * width)] if outcome and outcome.advice else []
-        items.append([clipped(text + example, 2 * width), *advice])
+        others = [clipped(f"  {other}", width) for other in lines.other_messages(group)]
+        items.append([clipped(text + example, 2 * width), *advice, *others])
     causes = lines.failures_by_cause(groups)
     head = [clipped(f"Failures: {causes}", width)] * (len(groups) > 1)
     return _Section(items, head, len(groups))

@@ -1,5 +1,6 @@
 """What the live displays say, in words that the terminal and the notebook each lay out."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from gpusched._model.devices import Gpu
@@ -8,7 +9,8 @@ from gpusched._model.units import show_duration
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views.feed import LiveSummary, Progress
-from gpusched._views.lines import bracketed, job_of, show_slot, show_values
+from gpusched._views.lines import bracketed, job_of, limit_name, show_slot, show_values
+from gpusched._views.wording import reworded
 
 _SILENCE_SECONDS = 60.0
 
@@ -46,8 +48,10 @@ def _single_line(text: str) -> str:
     return printable(" ".join(text[:2000].split()))
 
 
-def make_panel(summary: LiveSummary, now: float) -> Panel:
-    run, progress, counts = summary.run, summary.progress(now), summary.totals
+def make_panel(summary: LiveSummary, now: float, earlier: Counter[str] | None = None) -> Panel:
+    """`earlier` counts, by state, the finished trials that the tally leaves out."""
+    run, progress = summary.run, summary.progress(now)
+    counts = summary.totals - (earlier or Counter())
     budget = "" if progress.budget is None else f"/{progress.budget}"
     times = f"{_rounded(progress.elapsed)} elapsed"
     if progress.left is not None:
@@ -97,11 +101,12 @@ def _common_reason(summary: LiveSummary, progress: Progress) -> str:
         (all_started, "every trial of the budget has started"),
         (timeout is not None and progress.elapsed >= timeout, "the run's time is up"),
         ("storage" in run.waiting, f"storage: {run.waiting.get('storage')}"),
+        (summary.has_conflict, "trials take turns, since they share a variable or a file"),
         (
             call.started.limited_by
             and len(run.active) >= call.started.at_once
             and not call.steering,
-            f"limited by {call.started.limited_by}",
+            f"limited by {limit_name(call.started, run)}",
         ),
     ]
     return next((why for holds, why in reasons if holds), "waiting for the study's next trial")
@@ -115,7 +120,7 @@ def _gpu_rows(run: RunSummary, reason: str, now: float) -> list[Row]:
         why = run.withdrawn.get(gpu.uuid) or ("" if trials else run.waiting.get(gpu.label, reason))
         load = "?%" if gpu.utilization is None else f"{gpu.utilization}%"
         meters = ("", "") if run.calls[-1].ended else (_memory(gpu), load)  # or they would be stale
-        rows.append(Row(gpu.label, *meters, trials, _single_line(why)))
+        rows.append(Row(gpu.label, *meters, trials, _single_line(reworded(why))))
     return rows
 
 

@@ -16,8 +16,9 @@ from gpusched._views import lines
 from gpusched._views.columns import Screen
 from gpusched._views.console import say
 from gpusched._views.feed import POLL_SECONDS, EventFeed, Progress
-from gpusched._views.live import PlainLines, panel_on
+from gpusched._views.live import panel_on
 from gpusched._views.overview import overview
+from gpusched._views.plain_lines import PlainLines
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ def outcome_lines(run: RunSummary, folder: RunFolder, state: RunState) -> list[s
     steering = run.calls[-1].steering if run.calls else None
     shown = [*state.node_lines, lines.state_line(run, state.name)]
     shown += [lines.steering_line(steering)] if state.live and steering else []
-    shown += [*lines.results(run, folder), *lines.warnings(run), *lines.gpu_use(run.calls)]
+    shown += [*lines.leading_trials(run), *lines.failures(run, folder)]
+    shown += [*lines.warnings(run), *lines.gpu_use(run.calls)]
     shown += lines.further_studies(folder)
     if state.name not in ("running", "queued", "finished"):
         shown.append(lines.resume_hint(run, folder))

@@ -47,6 +47,12 @@ class TensorBoardFiles(View):
             self._pending[event.number].append(event)
             if isinstance(event, ev.TrialFinished):
                 self._flush(event.number, summary)
+        elif isinstance(event, ev.AttemptEnded) and event.outcome.cause == "conflict":
+            self._pending.pop(event.number, None)
+            self._path(event.number).unlink(missing_ok=True)
+
+    def _path(self, number: int) -> Path:
+        return self._root / f"trial-{number}" / _FILE
 
     def refresh(self, summary: LiveSummary) -> None:
         if time.monotonic() >= self._next_flush:
@@ -62,7 +68,7 @@ class TensorBoardFiles(View):
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        path = self._root / f"trial-{number}" / _FILE
+        path = self._path(number)
         records = io.BytesIO()
         write = RecordWriter(records).write
         if not path.exists():

@@ -46,7 +46,7 @@ class Span:
     slot: int
     start: float
     end: float
-    outcome: str = "RUNNING"  # or a state, INTERRUPTED or RESIZED
+    outcome: str = "RUNNING"  # or a state, INTERRUPTED, RESIZED or DISCARDED
     cause: str | None = None
     node: str = ""
 
@@ -98,6 +98,10 @@ class Timeline:
                 span.outcome = "INTERRUPTED" if cut_short else event.outcome.state
                 if cause == "resized":
                     span.outcome = "RESIZED"
+                elif cause == "conflict":
+                    span.outcome = "DISCARDED"
+                    for curves in [self.reports, *self.metrics.values()]:
+                        curves.pop(event.number, None)
             case ev.TrialFinished() | ev.TrialAdded() if event.user_attrs:
                 self.user_attrs[event.number] = event.user_attrs
             case ev.GpusSampled():
@@ -181,7 +185,7 @@ def _record(trial: TrialSummary, value_names: list[str], timeline: Timeline) -> 
         "cause": trial.cause,
         "device": timeline.run.place_of(trial) if attempts else None,
         "node": trial.node,
-        "attempts": len(attempts),
+        "attempts": sum(not attempt.discarded for attempt in attempts),
         "datetime_start": began and began.isoformat(timespec="seconds"),
         "seconds": round(sum(seconds), 3) if seconds else None,
         "step": trial.step,

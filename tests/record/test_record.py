@@ -109,7 +109,7 @@ def test_warnings_from_before_and_after_the_search_are_kept(lab):
         current_session().warn("Late.")
     """
     said = lab.run(source, *ONE_SLOT).err
-    assert said.count("Warning: Early.") == 1 and "1 warning:\n  Early.\n" in said
+    assert said.count("Warning: Early.") == said.count("Early.") == 1
     assert status(lab)["warnings"] == ["Early.", "Late."]
     assert "2 warnings:\n  Early.\n  Late.\n" in lab.cli("status").out
 

@@ -148,17 +148,14 @@ def test_the_pareto_front_agrees_with_its_definition(points):
     assert {t.number for t in front} == {n for n, p in enumerate(points) if not is_beaten(p)}
 
 
-def test_the_notebook_colours_by_kind_and_shows_a_warning_once(tmp_path, monkeypatch):
+def test_the_notebook_colours_by_kind_and_shows_a_warning_once(tmp_path):
     shown, summary = [], LiveSummary()
-    monkeypatch.setattr(
-        NotebookDisplay, "_publish", lambda self, data, update: shown.append(data.get("text/html"))
-    )
     display = NotebookDisplay(RunFolder(tmp_path))
     events = [started(1), ev.Notice("Warnings are rare."), ev.Notice("It is hot.", warning=True)]
     for event in [*events, ev.RunEnded("finished", 0)]:
         summary.apply(event)
         display.take(event, summary)
-        display.close(summary)
+        shown.append(display.bundles(summary)[1]["text/html"])
     running, ended = shown[-2:]
     colours = {text: colour for colour, text in re.findall(r'"color:(#\w+)[^>]*>([^<]*)', running)}
     assert colours["Warnings are rare."] == "#888" != colours["Warning: It is hot."]

@@ -18,9 +18,9 @@ from gpusched._record.error_log import site_of
 from gpusched._record.folder import RunFolder
 from gpusched._record.recorder import append_error
 from gpusched._record.summary import widened
+from gpusched._views.edges import edge_of
 from gpusched._views.report import importance, page, sections
 from gpusched._views.report.details import fair_limit
-from gpusched._views.report.parameters import edge_of
 from gpusched._views.report.plots import evenly
 
 pytest.importorskip("plotly")

@@ -170,5 +170,5 @@ def objective(trial):  # the views lag behind, and might fail only after the run
 gpusched.optimize(optuna.create_study(), objective, 3, cpu_slots=1, show_output=True)
 """
     )
-    assert job.err.count("Warning: a view") == 1 and "1 warning:\n  a view" in job.err
+    assert job.err.count("Warning: a view") == job.err.count("a view") == 1
     assert "3 complete" in job.err

@@ -27,7 +27,7 @@ assert c.pthread_setname_np(thread, b"cuda00001400006") == 0
         (
             "import ctypes; c = ctypes.CDLL(None)\n"
             "c.pthread_create(ctypes.byref(ctypes.c_ulong()), None, c.pause, None)",
-            "this process runs another thread (python",
+            "this process runs another thread (a library's",
         ),
         ("import ctypes; ctypes.CDLL('libcuda.so.1')", None),
         (DRIVERS_THREAD, None),

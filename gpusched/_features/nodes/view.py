@@ -15,7 +15,8 @@ from gpusched._record.summary import RunSummary
 from gpusched._views import lines
 from gpusched._views.console import say
 from gpusched._views.feed import EventFeed
-from gpusched._views.live import PlainLines, TrialOutput, panel_on
+from gpusched._views.live import TrialOutput, panel_on
+from gpusched._views.plain_lines import PlainLines
 from gpusched._views.status import RunState, outcome_lines, run_state, status_lines
 
 _POLL_SECONDS = 0.5
@@ -115,7 +116,8 @@ def watch_nodes(
     finally:
         feed.close()
     state = state_of_all(run, False, nodes)
-    say([*outcome_lines(run, folder, state), *lines.next_steps(run, folder)], stream)
+    next_steps = [] if settings.quiet else lines.next_steps(run, folder)
+    say([*outcome_lines(run, folder, state), *next_steps], stream)
     return _exit_status(run, state.name, {node.state for node in nodes})
 
 

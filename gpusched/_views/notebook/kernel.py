@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TextIO, cast
 
@@ -25,6 +26,17 @@ def current_cell() -> Cell:
     request = getattr(_shell(), "parent_header", None) or {}
     name = request.get("metadata", {}).get("cellId") or request.get("content", {}).get("code", "")
     return Cell(name, request.get("header", {}).get("msg_id", ""))
+
+
+def before_each_cell(callback: Callable[[], None]) -> Callable[[], None]:
+    """Calls back before any cell runs. Returns the function that ends this."""
+    events = _shell().events
+
+    def listener(*info: object) -> None:
+        callback()
+
+    events.register("pre_run_cell", listener)
+    return lambda: events.unregister("pre_run_cell", listener)
 
 
 def cell_name(file: str) -> str | None:

@@ -1,4 +1,4 @@
-"""A frame of the notebook's display. It is plain HTML, so any front end can show it."""
+"""The notebook's displays as plain HTML, which any front end can show."""
 
 import base64
 import html
@@ -7,18 +7,16 @@ import time
 from collections.abc import Sequence
 
 from gpusched._model.text import printable
-from gpusched._record.folder import RunFolder
-from gpusched._views import lines
 from gpusched._views.feed import LiveSummary
 from gpusched._views.notebook.failures import Failure
-from gpusched._views.panel import Panel, Row, make_panel
+from gpusched._views.panel import Panel, Row
 
 _MOST_ROWS, _MOST_PLOTS, _MOST_POINTS = 64, 4, 300
 _STALE_SECONDS = 8
 # Colours that can be read on a light and on a dark page; all else is inherited.
 _BLUE, _RED, AMBER, GREY = "#2f8be0", "#e5484d", "#c98500", "#888"
 _CELL = "text-align:left;padding:1px 14px 1px 0;vertical-align:top;border:0;white-space:nowrap"
-# Each frame replaces the last, which would fold a traceback while it is being read.
+# An update replaces the whole display, which would fold a traceback while it is being read.
 _STAY_OPEN = (
     "const root = this.getRootNode(), box = this.parentNode;"
     "if (!root.gpuschedOpen) {"
@@ -30,32 +28,31 @@ _STAY_OPEN = (
 )
 
 Line = tuple[str, str]  # a text and its colour
+Bundle = dict[str, str]  # by MIME type
 
 
-def mime_bundle(
-    summary: LiveSummary, folder: RunFolder, failures: Sequence[Failure], notes: Sequence[Line]
-) -> dict[str, str]:
-    run, panel, now = summary.run, make_panel(summary, time.time()), time.strftime("%H:%M:%S")
-    footer = f"Run folder: {lines.show_path(folder.path)}"
-    if has_ended := run.calls[-1].ended:
-        state, *below = lines.closing(run, folder, with_failures=False)
-        notes = [(text, colour) for text, colour in notes if colour != AMBER]  # `below` has them
-    else:
-        condition = panel.condition and f"{panel.condition.capitalize()}: "
-        state = f"{condition}{panel.tally} (as of {now})"
-        below = [f"Best {text}" for text in panel.best]
+def progress_bundle(summary: LiveSummary, panel: Panel, headline: str | None) -> Bundle:
+    """The part that changes every second. `headline` is given once the run has ended."""
+    now = time.strftime("%H:%M:%S")
+    condition = panel.condition and f"{panel.condition.capitalize()}: "
+    state = headline or f"{condition}{panel.tally} (as of {now})"
     parts = [
         _progress(panel),
-        f"<div>{html.escape(state)} {'' if has_ended else _stale_sign(now)}</div>",
-        _table(panel.rows),
+        f"<div>{html.escape(state)} {'' if headline else _stale_sign(now)}</div>",
+        "" if headline else _table(panel.rows),
         *(_plot(summary, index) for index in range(min(len(panel.best), _MOST_PLOTS))),
-        *map(_failure, failures),
-        *(_line(text, "inherit") for text in below),
-        *(_line(*note) for note in [*notes, (footer, GREY)]),
     ]
-    plain = [f"gpusched: {panel.count}, {panel.times}", state]
-    plain += [text for one in failures for text in (one.headline, one.line, one.advice) if text]
-    plain += [*below, *(text for text, _ in notes), footer]
+    return _bundle(parts, [f"gpusched: {panel.count}, {panel.times}", state])
+
+
+def messages_bundle(failures: Sequence[Failure], messages: Sequence[Line]) -> Bundle:
+    """The part that changes only when there is news."""
+    parts = [*map(_failure, failures), *(_line(*message) for message in messages)]
+    plain = [text for one in failures for text in (one.headline, *one.details)]
+    return _bundle(parts, [*plain, *(text for text, _ in messages)])
+
+
+def _bundle(parts: Sequence[str], plain: Sequence[str]) -> Bundle:
     return {
         "text/html": '<div class="gpusched tex2jax_ignore mathjax_ignore" style="line-height:1.5">'
         + "".join(parts)
@@ -66,7 +63,7 @@ def mime_bundle(
 
 def _failure(failure: Failure) -> str:
     shown = [_line(failure.headline, _RED)]
-    shown += [_line(f"  {text}", "inherit") for text in (failure.line, failure.advice) if text]
+    shown += [_line(f"  {text}", "inherit") for text in failure.details]
     if failure.traceback:
         shown.append(
             f'<details class="{failure.id}" style="margin-left:1.2em">'
@@ -78,7 +75,10 @@ def _failure(failure: Failure) -> str:
 
 
 def _stale_sign(now: str) -> str:
-    """Blank until its frame is old. A reloaded page gets no more frames, and runs no script."""
+    """A warning that appears when its frame is old, as it is on a reloaded page.
+
+    It is an animated image, since such a page runs no script.
+    """
     svg = (
         '<svg xmlns="http://www.w3.org/2000/svg" width="470" height="16">'
         f'<text y="13" font-family="sans-serif" font-size="13" fill="{AMBER}" '
@@ -89,7 +89,7 @@ def _stale_sign(now: str) -> str:
 
 
 def _image(svg: str, description: str) -> str:
-    """Front ends strip inline SVG from saved notebooks."""
+    """An SVG as an <img>, since front ends strip inline SVG from saved notebooks."""
     source = base64.b64encode(svg.encode()).decode()
     return (
         f'<img alt="{description}" src="data:image/svg+xml;base64,{source}" '
@@ -98,7 +98,7 @@ def _image(svg: str, description: str) -> str:
 
 
 def _text(text: str, colour: str = "inherit") -> str:
-    """In <code>, where no front end looks for mathematics or links."""
+    """Puts text in <code>, where no front end looks for mathematics or links."""
     style = f"color:{colour};background:none;padding:0;white-space:pre-wrap;overflow-wrap:anywhere"
     return f'<code style="{style}">{html.escape(printable(text))}</code>'
 
@@ -130,7 +130,7 @@ def _table(rows: Sequence[Row]) -> str:
 
 
 def _plot(summary: LiveSummary, index: int) -> str:
-    """The best value so far."""
+    """Plots the best value so far against the number of finished trials."""
     points = [
         (summary.improved_at[trial.number], trial.values[index])
         for trial in summary.improvements[index]

@@ -109,7 +109,9 @@ def _read(trial: TrialSummary, timeline: Timeline, folder: RunFolder, is_notable
         record.has_more_output = is_cut or len(lines) > _OUTPUT_LINES
     except OSError as error:
         record.unreadable.append(f"Its output cannot be read: {error.strerror}.")
-    if any(a.outcome and a.outcome.cause and not a.resized for a in trial.attempts):
+    if any(
+        a.outcome and a.outcome.cause and not (a.resized or a.discarded) for a in trial.attempts
+    ):
         with suppress(OSError):  # the message is shown even so
             for record.failed_attempt, text in details_by_attempt(folder.error(number)).items():
                 last_frame = max(0, text.rfind('\n  File "'))
@@ -181,6 +183,8 @@ def _attempt(run: RunSummary, trial: TrialSummary, index: int, one: AttemptSumma
     if outcome is None:
         is_last = index == len(trial.attempts) - 1
         end = "running" if is_last and not trial.finished else "interrupted"
+    elif one.discarded:
+        end = f"discarded: {shorten(outcome.message, 120)}"
     elif outcome.cause:
         end = f"[{outcome.cause}] {shorten(outcome.message, 120)}"
     else:

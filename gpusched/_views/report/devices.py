@@ -17,6 +17,7 @@ OUTCOMES = {
     "FAIL": ("failed", "#d55e00"),
     "INTERRUPTED": ("interrupted or moved", "#cc79a7"),
     "RESIZED": ("went on at another width", "#0072b2"),
+    "DISCARDED": ("discarded and run again", "#8b8d98"),
     "RUNNING": ("running", "#e69f00"),
 }
 _SAMPLE_POINTS = 1000

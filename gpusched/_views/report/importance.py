@@ -1,7 +1,6 @@
 """How much each parameter mattered, as Optuna judges it."""
 
 import math
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import optuna
 
 from gpusched._model.events import Range
 from gpusched._record.trial_summary import TrialSummary
+from gpusched._views.edges import is_number
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,6 @@ def parameter_of(name: str, trials: Sequence[TrialSummary], known: Range | None)
     low, is_log = min(every), bool(known and known.log)
     span = Range(low, max(every), is_log and low > 0, known.step if known else None)
     return Parameter(name, span, values)
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 
 def importances(parameters: Sequence[Parameter], losses: Mapping[int, float]) -> dict[str, float]:

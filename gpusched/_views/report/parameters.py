@@ -3,54 +3,24 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from gpusched._model.events import Range
 from gpusched._model.text import shorten
 from gpusched._model.units import counted
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
+from gpusched._views.edges import edge_notes
 from gpusched._views.lines import show_value
 from gpusched._views.report import plots
 from gpusched._views.report.importance import (
     Parameter,
     has_fanova,
     importances,
-    is_number,
     parameter_of,
 )
 from gpusched._views.report.plots import Figure, Results, axis, figure, label
 
-_EDGE = 0.05  # of a range
 _FEWEST_TRIALS, _ENOUGH_TRIALS = 5, 50
 _MOST_ASSESSED = 10_000  # trials times parameters times objectives: Optuna's time grows with it
 _MOST_BARS, _MOST_PLOTS, _MOST_DOTS = 30, 60, 30_000
-
-
-def edge_of(value: object, span: Range) -> str | None:
-    """ "lower" or "upper", if the value lies there. With two values or one, each would."""
-    if span.low is None or span.high is None:
-        sizes = sorted(set(span.choices)) if all(map(is_number, span.choices)) else []
-        ends = {sizes[0]: "lower", sizes[-1]: "upper"} if len(sizes) > 2 else {}
-        return ends.get(value) if is_number(value) else None
-    if not isinstance(value, int | float) or span.high - span.low <= 1.5 * (span.step or 0):
-        return None
-    scale = math.log if span.log and value > 0 else float
-    place = (scale(value) - scale(span.low)) / (scale(span.high) - scale(span.low))
-    return "lower" if place <= _EDGE else "upper" if place >= 1 - _EDGE else None
-
-
-def edge_notes(results: Results, index: int) -> dict[str, str]:
-    """By parameter, for the best trial in one objective."""
-    run, notes = results.run, {}
-    for best in results.ranked(index)[:1]:
-        whose = f" for {run.objective_name(index)}" * (len(run.directions) > 1)
-        for name, value in best.params.items():
-            if name in run.space and (edge := edge_of(value, span := run.space[name])):
-                low, high = (f(span.choices or (span.low, span.high)) for f in (min, max))
-                notes[name] = (
-                    f"The best {name}{whose}, {show_value(value)}, lies at the {edge} edge of its "
-                    f"range, {show_value(low)} to {show_value(high)}. A better one may lie beyond."
-                )
-    return notes
 
 
 def parameter_figures(results: Results, objectives: range, left_out: list[str]) -> Iterator[Figure]:
@@ -78,7 +48,7 @@ def parameter_figures(results: Results, objectives: range, left_out: list[str]) 
         shares, note = _assess(run, plots.evenly(trials, most_assessed), varied, index)
         title = "Which parameters mattered" + plots.of_objective(run, index)
         yield _bars(shares, title) | {"note": note, "says_why": True}
-        shown, notes = _sample(results, index, most_dots), edge_notes(results, index)
+        shown, notes = _sample(results, index, most_dots), edge_notes(run, index)
         for parameter in sorted(varied, key=lambda p: -shares.get(p.name, 0))[:count]:
             yield _value_against(results, shown, parameter, index) | {
                 "edge": notes.get(parameter.name)

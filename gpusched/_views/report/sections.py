@@ -15,8 +15,8 @@ from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views import lines
+from gpusched._views.edges import edge_notes
 from gpusched._views.report.details import site_line
-from gpusched._views.report.parameters import edge_notes
 from gpusched._views.report.plots import Results, evenly
 from gpusched._views.status import RunState
 from gpusched._views.timeline import Timeline
@@ -75,7 +75,7 @@ def overview(
         yield f"<p>Best parameters: <code>{_parameters(best)}</code></p>"
     if results.trials and not any(trial.feasible for trial in results.trials):
         yield '<p class="edge">No complete trial meets the constraints.</p>'
-    notes = [n for i in range(len(run.directions)) for n in edge_notes(results, i).values()]
+    notes = [n for i in range(len(run.directions)) for n in edge_notes(run, i).values()]
     yield from (f'<p class="edge">{text(note)}</p>' for note in notes[:_MOST_EDGES])
     if run.calls:
         start, ended = run.calls[-1].started, run.calls[-1].ended

@@ -1,0 +1,62 @@
+"""The summary with which an `optimize` call ends."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from gpusched._model.units import counted, show_duration
+from gpusched._record.folder import RunFolder
+from gpusched._record.summary import CallSummary, RunSummary
+from gpusched._views import lines
+from gpusched._views.edges import edge_notes
+from gpusched._views.wording import reworded
+
+_MOST_EDGES = 3
+_ENDINGS = {"finished": "Finished", "failed": "Stopped", "interrupted": "Interrupted"}
+
+
+def closing(
+    run: RunSummary,
+    folder: RunFolder,
+    since: int = 0,
+    *,
+    in_sight: Collection[str] = (),
+    with_failures: bool = True,
+    with_advice: bool = True,
+) -> list[str]:
+    """The summary of the calls from number `since` on. The best trial is the whole study's.
+
+    `in_sight` has the warnings and advice that need no repeating.
+    """
+    call = run.calls[-1]
+    assert call.ended
+    is_kept = call.ended.folder_now != ""
+    folder = RunFolder(Path(call.ended.folder_now)) if call.ended.folder_now else folder
+    shown = [_headline(run, since), *lines.leading_trials(run)]
+    shown += lines.failures(run, folder, since) if with_failures else []
+    shown += lines.warnings(run, in_sight)
+    if with_advice:
+        advice = [*_edges(run), reworded(call.closing_note)]
+        advice += lines.next_steps(run, folder) if is_kept else []
+        shown += [text for text in advice if text and text not in in_sight]
+    if call.ended.message:
+        shown.append(reworded(call.ended.message))
+    if call.ended.reason != "finished" and is_kept:
+        shown.append(lines.resume_hint(run, folder))
+    return shown
+
+
+def _headline(run: RunSummary, since: int) -> str:
+    last = run.calls[-1]
+    assert last.ended
+    calls: list[CallSummary] = [call for call in run.calls if call.started.call >= since]
+    word = "Finished early" if last.finished_early else _ENDINGS[last.ended.reason]
+    took = show_duration(sum(call.elapsed for call in calls))
+    earlier = sum(t.call < since and t.replaced_by is None for t in run.trials.values())
+    tally = lines.tally(run, since=since)
+    tally += f", after {counted(earlier, 'trial')} of earlier calls" * bool(earlier)
+    return " ".join([f"{word} after {took}: {tally}.", *lines.gpu_use(calls)])
+
+
+def _edges(run: RunSummary) -> list[str]:
+    notes = [note for n in range(len(run.directions)) for note in edge_notes(run, n).values()]
+    return notes[:_MOST_EDGES]
