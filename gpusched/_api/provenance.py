@@ -1,13 +1,11 @@
 """Which program a process runs: its command line, its commit, and the versions of its files."""
 
 import os
-import re
 import sys
 from collections.abc import Iterable
 from functools import cached_property
 
 from gpusched._model.events import Launched
-from gpusched._model.text import Secrets
 from gpusched._record.recorder import Recorder
 from gpusched._record.sources import digests, git_state
 from gpusched._record.summary import RunSummary
@@ -39,7 +37,8 @@ class Provenance:
         """At the start of an `optimize` call, off the event loop."""
         run = recorder.summary
         command = self._command or (tuple(sys.orig_argv) if has_program else ())
-        launch = Launched(_without_secrets(recorder.secrets.hide_in_data(command)), *self._git)
+        recorder.secrets.add_command(command)
+        launch = Launched(recorder.secrets.hide_in_data(command), *self._git)
         if not run.launches or not launch.is_like(run.launches[-1]):
             recorder.write(launch)
         recorder.note_inputs(self._inputs)
@@ -57,16 +56,6 @@ class Provenance:
                     self.note_loading([path])
                 self._specs[name] = spec
         return dict(self._loaded)
-
-
-def _without_secrets(command: tuple[str, ...]) -> tuple[str, ...]:
-    """An option such as --api-key is judged as the variable API_KEY would be."""
-    options = re.findall(
-        r"(?:^|\s)(?:--([\w.-]+)\s+(?!-)|-*([\w.-]+)=)([^\s\[]\S*)", " ".join(command)
-    )
-    values = {re.sub(r"\W", "_", a or b).upper(): value for a, b, value in options}
-    hidden: tuple[str, ...] = Secrets(values).hide_in_data(command)
-    return hidden
 
 
 def _script() -> str | None:

@@ -15,7 +15,7 @@ from gpusched._api.provenance import Provenance
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation, Notice
 from gpusched._model.settings import BUDGET, Settings
-from gpusched._model.text import Secrets
+from gpusched._model.text import known_secrets
 from gpusched._record.folder import RunFolder, new_folder
 from gpusched._record.recorder import Recorder
 from gpusched._record.summary import RunSummary
@@ -106,7 +106,7 @@ class Session:
             self._recorders[-1].warn(text)
         elif (notice := Notice(text, warning=True, printed=True)) not in self._unrecorded:
             self._unrecorded.append(notice)
-            say([f"Warning: {Secrets(os.environ).hide(text)}"])
+            say([f"Warning: {known_secrets().hide(text)}"])
 
     @contextmanager
     def recording(self, recorder: Recorder) -> Iterator[None]:
@@ -158,7 +158,8 @@ class Session:
             return None
         if Path(script).suffix != ".py":  # a launcher, such as pytest
             return None
-        args = Secrets(os.environ).hide_in_data(tuple(sys.argv[1:]))
+        known_secrets().add_command(sys.argv[1:])
+        args = known_secrets().hide_in_data(tuple(sys.argv[1:]))
         if spec:
             return Invocation("library", os.getcwd(), module=spec.name, args=args)
         return Invocation("library", os.getcwd(), script=os.path.abspath(script), args=args)
@@ -197,7 +198,10 @@ class Session:
 
     def _same_args(self, run: RunSummary) -> bool:
         then, now = run.header.invocation if run.header else None, self.invocation()
-        return (then.args if then else None) == (now.args if now else None)
+        # An earlier release may have recorded a secret in clear.
+        return (known_secrets().hide_in_data(then.args) if then else None) == (
+            now.args if now else None
+        )
 
     def knows(self, study: Any) -> bool:
         return compat.study_id(study) in self._states.get(compat.storage_of(study), {})

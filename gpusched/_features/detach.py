@@ -6,9 +6,9 @@ copying the pipe to a log in the run folder, whose place is not known any earlie
 """
 
 import io
+import json
 import os
 import select
-import shutil
 import signal
 import sys
 import tempfile
@@ -19,7 +19,9 @@ from pathlib import Path
 from typing import IO, NoReturn
 
 from gpusched._model.outcome import STOP_SIGNALS
+from gpusched._model.text import known_secrets
 from gpusched._record.folder import RunFolder
+from gpusched._record.output import SecretFilter
 from gpusched._views.console import say
 from gpusched._views.feed import POLL_SECONDS
 from gpusched._views.lines import quoted_path, show_path
@@ -48,7 +50,9 @@ def fork_from_terminal() -> Callable[[RunFolder], None]:
     def on_started(folder: RunFolder) -> None:
         while unsent:
             with suppress(OSError), open(unsent.pop(), "wb") as pipe:
-                pipe.write(os.fsencode(f"{folder.path}\0{folder.home}"))
+                # The script may have loaded further secrets, as from a .env file.
+                news = [str(folder.path), str(folder.home), known_secrets().placeholders]
+                pipe.write(json.dumps(news).encode() + b"\n")
 
     return on_started
 
@@ -76,9 +80,13 @@ def _wait_for_start(pid: int, output: int, news: int) -> NoReturn:
         while not select.select([news], [], [], 0)[0]:
             _show(output, so_far, 0.05)
             _exit_if_ended(pid, output, so_far)
-        folder, home = map(Path, os.fsdecode(os.read(news, _CHUNK)).split("\0"))
+        with open(news, "rb", closefd=False) as pipe:
+            *paths, placeholders = json.loads(pipe.readline())
+        folder, home = map(Path, paths)
+        known_secrets().add(placeholders)
+        secret_filter = SecretFilter(known_secrets())
         _show(output, so_far, 2 * POLL_SECONDS)  # the opening lines come from a view's thread
-        log = _open_log(home / LOG, so_far)
+        log = _open_log(home / LOG, so_far, secret_filter)
     for number in STOP_SIGNALS:  # the copying ends when the run does, and no earlier
         signal.signal(number, signal.SIG_IGN)
     if os.fork():
@@ -95,7 +103,8 @@ def _wait_for_start(pid: int, output: int, news: int) -> NoReturn:
         os._exit(0)
     _leave_terminal(None)
     while data := os.read(output, _CHUNK):
-        _write(log, data)
+        _write(log, secret_filter.feed(data))
+    _write(log, secret_filter.held)
     os._exit(0)
 
 
@@ -118,12 +127,13 @@ def _exit_if_ended(pid: int, output: int, so_far: IO[bytes]) -> None:
         sys.exit(128 - code if code < 0 else code)
 
 
-def _open_log(path: Path, so_far: IO[bytes]) -> int | None:
+def _open_log(path: Path, so_far: IO[bytes], secret_filter: SecretFilter) -> int | None:
     try:
         log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o666)
         so_far.seek(0)
         with open(log, "ab", closefd=False) as file:
-            shutil.copyfileobj(so_far, file)
+            while data := so_far.read(_CHUNK):
+                file.write(secret_filter.feed(data))
     except OSError as error:
         with suppress(OSError):
             say([f"Warning: the run's own output is not kept: {path}: {error.strerror}."])

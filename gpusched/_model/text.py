@@ -1,7 +1,9 @@
 """Users' values as text that is safe to show and to store."""
 
+import itertools
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, AnyStr
 from urllib.parse import unquote
 
@@ -33,8 +35,25 @@ _URL_PASSWORD = re.compile(
     r"|(://[^\s:/]*:)([^\s/]+)(?=@)"  # a user's name such as me@server
     r"|([?&]password=)([^&\s]+)"
 )
+# An option or variable and its value, as in `--api-key X`, `db.password=X` and `"token": "X"`.
+_NAMED_VALUE = re.compile(
+    r"""(?<![\w.-])(?=(?P<lead>--(?P<option>[\w.-]+)[ \t]+(?:\\\n\s*)?(?!-)"""
+    r"""|(?P<name>[\w.-]+)(?:=|['"]?:[ \t]*(?:(?:Bearer|Basic|[Tt]oken) )?)"""
+    r"""|(?P<tool>wandb) login (?:--\S+ )*(?!-))"""
+    r"""(?:(?P<quote>['"])(?P<quoted>.*?)(?P=quote)|(?P<bare>[^\s'";&|]+)))"""
+)
+# On a command line only the last word counts: --key-dim and --token-limit are settings.
+_TYPED_PASSWORD = re.compile(
+    r"(PASSWORD|PASSWD|PASSPHRASE|SECRET|(API|ACCESS|SECRET|PRIVATE|LICEN[CS]E)_?(KEY|TOKEN))$"
+)
+_TYPED_SECRET = re.compile(r"(TOKEN|KEY|(^|_)(PASS|PWD|AUTH|AUTHORIZATION|CREDENTIALS?))$")
+# A variable, a sweep's placeholder or distribution, a switch, or what is hidden already.
+_NOT_A_VALUE = re.compile(
+    r"\$[{(].*|\$\w+|`.*|\{.*|\[.*|\w+\(.*[,)]|\**|true|false|none|null|yes|no", re.IGNORECASE
+)
 _PLACEHOLDER = re.compile(r"\[(secret|password):(\w+)\]")
 _SHORTEST_SECRET = 8  # shorter values turn up in ordinary text by chance
+_SHORTEST_MIXED_SECRET = 6  # of a typed one that is neither a word nor a number
 HIDDEN_PASSWORD = "***"
 
 
@@ -115,32 +134,96 @@ def with_texts(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
+def _is_path(value: str) -> bool:
+    """A key in base64 may begin with a slash too, but not with a folder that exists."""
+    top = re.match(r"/[^/]+", value)
+    return value.startswith(("./", "../", "~/")) or bool(top and os.path.exists(top[0]))
+
+
 def _hidden(value: Any, placeholders: Mapping[str, str]) -> Any:
     def hide(text: str) -> str:
         for secret, placeholder in placeholders.items():
             text = text.replace(secret, placeholder)
         return hide_url_passwords(text) if "://" in text else text
 
+    def hide_after(option: object, word: object) -> object:
+        pair = placeholders.get(f"{option} {word}") if isinstance(word, str) else None
+        return pair.removeprefix(f"{option} ") if pair else word
+
+    if type(value) in (list, tuple):  # A short secret is known only by the option before it.
+        value = type(value)(map(hide_after, ["", *value], value))
     return with_texts(value, hide)
 
 
+def _named_values(words: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    """The name, the text that leads up to the value, and the value, of all that a command sets."""
+    for before, word in zip(["", *words], words, strict=False):
+        if re.fullmatch(r"--?[\w.-]+", before) and not word.startswith("-"):
+            yield before, f"{before} ", word
+        elif whole := re.fullmatch(r"(-[\w.-]+)=(.*)|([\w.+-]+)=([^\s'\"]+)", word):
+            name = whole[1] or whole[3]
+            yield name, f"{name}=", whole[2] or whole[4] or ""
+        for found in _NAMED_VALUE.finditer(word):
+            name = found["option"] or found["name"] or "WANDB_API_KEY"
+            value = found["quoted"] if found["quote"] else found["bare"]
+            yield name, found["lead"] + (found["quote"] or ""), value
+
+
+def _is_typed_secret(name: str, value: str) -> bool:
+    if _NOT_A_VALUE.fullmatch(value) or _is_path(value) or _SETTING_NAME.search(name):
+        return False
+    if _TYPED_PASSWORD.search(name):
+        return True
+    is_long = len(value) >= _SHORTEST_SECRET and not value.isdigit()
+    return bool(is_long and _TYPED_SECRET.search(name) and not _may_be_a_setting(name, value))
+
+
 class Secrets:
-    """The values of an environment's secret variables, which no log or record may hold."""
+    """The values that no log or record may hold, each with the placeholder that stands for it."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment = dict(environment)
-        self.placeholders: dict[str, str] = {}
+        self.placeholders: dict[str, str] = {}  # the longest value first
+        self.typed: dict[str, str] = {}  # by name: those that a command held, and no variable
         self._doubtful: set[str] = set()
-        for name, value in self._environment.items():
-            if not _SECRET_NAME.search(name) or value.startswith("/"):
+        self._environment: dict[str, str] = {}
+        self.add_variables(environment)
+
+    def add_variables(self, environment: Mapping[str, str]) -> None:
+        new = {k: v for k, v in environment.items() if self._environment.get(k) != v}
+        self._environment = dict(environment)
+        for name, value in new.items():
+            if not _SECRET_NAME.search(name) or _is_path(value):
                 self.add_url(value, f"[password:{name}]")
-            elif len(value) < _SHORTEST_SECRET:
+            elif len(value) < _SHORTEST_SECRET or value in self.typed.values():
                 continue
             elif not _may_be_a_setting(name, value):
                 self.add({value: f"[secret:{name}]"})
             elif not _SETTING_NAME.search(name) and value not in self.placeholders:
                 self.add({value: f"[secret:{name}]"})
                 self._doubtful.add(value)
+
+    def add_command(self, words: Sequence[str]) -> None:
+        """Finds those in a command's arguments, each of which may be shell text or a file's."""
+        for option, lead, value in _named_values(words):
+            name = re.sub(r"\W+", "_", option).strip("_").upper()
+            if not _is_typed_secret(name, value):
+                continue
+            if value not in self.placeholders or value in self._doubtful:
+                placeholder = f"[secret:{self._name_for(name, value)}]"
+                if _is_short(value):
+                    self.add({lead + value: lead + placeholder})
+
+    def _name_for(self, name: str, value: str) -> str:
+        """Notes a typed secret, under a name that no other has."""
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        taken = self._environment | self.typed
+        free = next(n for n in itertools.chain([name], numbered) if taken.get(n, value) == value)
+        self.add_typed({free: value})
+        return free
+
+    def add_typed(self, values: Mapping[str, str]) -> None:
+        self.typed = {**self.typed, **values}
+        self.add({v: f"[secret:{name}]" for name, v in values.items() if not _is_short(v)})
 
     def add(self, placeholders: Mapping[str, str]) -> None:
         self._doubtful -= placeholders.keys()
@@ -180,7 +263,22 @@ class Secrets:
 
     def _secret(self, kind: str, name: str) -> str:
         if kind == "secret":
-            return self._environment[name]
+            return self.typed.get(name) or self._environment[name]
         if url := _URL_PASSWORD.search(self._environment[name]):
             return unquote(_lead_and_password(url)[1])
         raise KeyError(name)
+
+
+def _is_short(typed: str) -> bool:
+    """Whether a typed secret could turn up in ordinary text, and so is hidden only in place."""
+    is_plain_word = typed.isalpha() or typed.replace(".", "").isdigit()
+    return len(typed) < (_SHORTEST_SECRET if is_plain_word else _SHORTEST_MIXED_SECRET)
+
+
+_known = Secrets({})
+
+
+def known_secrets() -> Secrets:
+    """All that this process has met, with those that its environment holds now."""
+    _known.add_variables(os.environ.copy())
+    return _known

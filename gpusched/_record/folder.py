@@ -1,6 +1,7 @@
 """A run folder: the one place that knows its paths and its lock."""
 
 import fcntl
+import fnmatch
 import itertools
 import json
 import os
@@ -20,10 +21,16 @@ from gpusched._record.summary import RunSummary, summarize
 RUNS = "gpusched-runs"
 FIRST_NODE = "first"  # the name of the node whose log lies in the folder itself
 NODES = "nodes"
+SECRETS = "gpusched-secrets"  # holds what `resume` needs and no other user may read
 
 _SILENT_SECONDS = 20.0  # after which a node on another machine, whose lock is free, is dead
 CONTROL_FILE = "control"  # in the run folder while the run takes orders
 _OWN_NAMES = ("events.jsonl", "lock", CONTROL_FILE, "trials", NODES)
+# All that a run and the commands on it write into its folder.
+_WRITTEN = (
+    *(*_OWN_NAMES, SECRETS, ".gitignore", ".gpusched-*", "study.journal*", "study-[0-9]*"),
+    *("detached.log", "job.sh", "job.json", "report.html"),
+)
 _SIGNS_OF_NODES = ("nodes/*/lock", "nodes/*/events.jsonl", "nodes/*/job")
 # How the files begin that a run writes first.
 _BEGINNINGS = {
@@ -239,6 +246,22 @@ def new_folder(name: str, base: Path) -> RunFolder:
                 break
             path = first.with_name(f"{first.name}-{count}")
     return RunFolder(path)
+
+
+def ignore_for_git(folder: Path) -> None:
+    """Keeps a run's files out of `git add`, and leaves the user's own files and rules alone."""
+    with suppress(OSError):
+        if folder.parent.name == RUNS:
+            _write_ignore_file(folder.parent, ["*"])
+        names = set(os.listdir(folder))
+        ours = {name for pattern in _WRITTEN for name in fnmatch.filter(names, pattern)}
+        is_all_ours = names == ours or folder.parent.name == RUNS
+        _write_ignore_file(folder, ["*"] if is_all_ours else [f"/{name}" for name in _WRITTEN])
+
+
+def _write_ignore_file(folder: Path, patterns: list[str]) -> None:
+    with suppress(FileExistsError), (folder / ".gitignore").open("x") as file:
+        print("# Written by gpusched.", *patterns, sep="\n", file=file)
 
 
 def in_the_way(path: Path) -> SetupError:

@@ -28,11 +28,10 @@ class OutputLog:
         self._recent = bytearray()
         self._rewrite_at = 0.0
         self._end_is_stale = False
-        self._held = b""
-        self._secrets = {os.fsencode(k): os.fsencode(v) for k, v in secrets.placeholders.items()}
+        self._filter = SecretFilter(secrets)
 
     def write(self, data: bytes) -> None:
-        self._keep(self._without_secrets(data))
+        self._keep(self._filter.feed(data))
         self.refresh()
 
     def refresh(self) -> None:
@@ -46,7 +45,7 @@ class OutputLog:
 
     def close(self) -> str:
         """Returns the end of the output."""
-        self._keep(self._held)
+        self._keep(self._filter.held)
         self._rewrite_at = 0.0
         self.refresh()
         os.close(self._descriptor)
@@ -73,13 +72,20 @@ class OutputLog:
     def _note(self, error: OSError) -> None:
         self.error = f"{error.strerror} ({os.fsdecode(self._path)})"
 
-    def _without_secrets(self, data: bytes) -> bytes:
-        data = self._held + data
+
+class SecretFilter:
+    """Hides the secrets in a stream that arrives in pieces."""
+
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = {os.fsencode(k): os.fsencode(v) for k, v in secrets.placeholders.items()}
+        self.held = b""  # It may be the start of a secret. The stream's end releases it.
+
+    def feed(self, data: bytes) -> bytes:
+        data = self.held + data
         for secret, placeholder in self._secrets.items():
             data = data.replace(secret, placeholder)
-        # A read can end in the middle of a secret: hold back what may be its start.
         cut = min((_start_of_partial(data, secret) for secret in self._secrets), default=len(data))
-        self._held = data[cut:]
+        self.held = data[cut:]
         return data[:cut]
 
 

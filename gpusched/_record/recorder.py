@@ -7,11 +7,21 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from gpusched._model.events import AttemptStarted, Event, Notice, RunEnded, SourcesSeen
+from gpusched._model.events import (
+    AttemptStarted,
+    Event,
+    Header,
+    JobAdded,
+    Notice,
+    RunEnded,
+    RunStarted,
+    SourcesSeen,
+)
 from gpusched._model.outcome import Outcome
-from gpusched._model.text import Secrets, printable, without_ansi
+from gpusched._model.text import known_secrets, printable, without_ansi
 from gpusched._record.eventlog import EventLog
-from gpusched._record.folder import RunFolder
+from gpusched._record.folder import RunFolder, ignore_for_git
+from gpusched._record.stored_secrets import store_secrets
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 
@@ -23,9 +33,10 @@ class Recorder:
 
     def __init__(self, folder: RunFolder, summary: RunSummary) -> None:
         self.folder, self.summary = folder, summary
-        self.secrets = Secrets(os.environ)
+        self.secrets = known_secrets()
         self.on_error: Callable[[OSError], None] = _raise
         self.has_failed = False
+        ignore_for_git(folder.path)
         self._log = EventLog(folder.events)
         self._reading = os.open(folder.events, os.O_RDONLY)
         self.log_path = Path(f"/proc/self/fd/{self._reading}")  # outlasts a move and a removal
@@ -47,6 +58,8 @@ class Recorder:
             elif isinstance(event, RunEnded):  # sources are still expected if no trial started
                 self._warn_of_changes(self._expected, "the results are those of the old version")
             try:
+                if isinstance(event, RunStarted | Header | JobAdded):
+                    store_secrets(self.folder.path)
                 self._log.write(event)
             except OSError as error:
                 self.has_failed = True
