@@ -6,6 +6,7 @@ from pathlib import Path
 from gpusched._model.errors import SetupError
 from gpusched._model.units import parse_count
 from gpusched._record.folder import NODES, RUNS, RunFolder
+from gpusched._record.stored_secrets import recall_secrets
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 
@@ -32,6 +33,7 @@ def find_folder(path: str | os.PathLike[str] | None) -> RunFolder:
     """An existing run: the one named, or the latest."""
     if path is None:
         if recent := recent_folders():
+            recall_secrets(recent[0].path)
             return recent[0]
         raise SetupError(f"There is no run in {Path.cwd() / RUNS}. Name the run's folder.")
     folder = RunFolder(Path(path).expanduser().absolute())
@@ -43,6 +45,7 @@ def find_folder(path: str | os.PathLike[str] | None) -> RunFolder:
     if not os.path.isfile(folder.events) and not folder.is_shared:
         fault = "has no events.jsonl" if os.path.exists(folder.path) else "does not exist"
         raise SetupError(f"{folder.path} is no run folder: it {fault}.")
+    recall_secrets(folder.path)
     return whole(folder)
 
 

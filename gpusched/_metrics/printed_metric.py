@@ -1,6 +1,5 @@
 """A `--metric` that the command prints: which values count, and what to tell the user."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -8,7 +7,7 @@ from typing import Any
 
 from gpusched._metrics.reading import Form, Metric, Reading
 from gpusched._metrics.scanning import Finding, Scanner
-from gpusched._model.text import Secrets
+from gpusched._model.text import known_secrets
 from gpusched._worker.client import remark
 from gpusched._worker.remote import study_id
 
@@ -36,7 +35,7 @@ class PrintedMetric:
         self._trusted, self._look_at = Form.QUALIFIED, 0.0
         self._usual_source: str | None = None
         self._told: set[str] = set()
-        self._secrets = Secrets(os.environ)
+        self._secrets = known_secrets()
 
     def readings(self, lines: bytes) -> Iterator[Reading]:
         return self._release(self._scanner.scan(lines))

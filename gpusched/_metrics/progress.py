@@ -16,7 +16,7 @@ from gpusched._metrics.reading import Metric, NamedMetric, Reading
 from gpusched._metrics.scanning import Lines, Sample, without_escapes
 from gpusched._model.assignment import SUSPENDABLE, assignment
 from gpusched._model.messages import Log
-from gpusched._model.text import Secrets
+from gpusched._model.text import known_secrets
 from gpusched._worker import process_tree
 from gpusched._worker.children.environment import watch_in_children
 from gpusched._worker.client import Client, Suspended
@@ -159,7 +159,7 @@ class Progress:
 
     def _complain(self, line: bytes) -> None:
         if self.bad_report is None:
-            text = Secrets(os.environ).hide(line.decode(errors="replace"))
+            text = known_secrets().hide(line.decode(errors="replace"))
             self.bad_report = f"the report {text[:80]!r} is not VALUE or VALUE STEP"
             print(f"gpusched: {self.bad_report}; such lines are skipped", file=sys.stderr)
 

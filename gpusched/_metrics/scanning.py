@@ -1,6 +1,5 @@
 """Follows a metric through a command's output, as it comes and in bounded memory."""
 
-import os
 import re
 import string
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from gpusched._metrics.reading import (
     names_in,
 )
 from gpusched._metrics.tables import Column, column_names
-from gpusched._model.text import Secrets, without_ansi
+from gpusched._model.text import known_secrets, without_ansi
 
 LONGEST_LINE = 2**20
 
@@ -95,7 +94,7 @@ class Sample:
 
 
 def _plain(output: bytes) -> str:
-    return str(Secrets(os.environ).hide(without_escapes(output).decode(errors="replace")))
+    return str(known_secrets().hide(without_escapes(output).decode(errors="replace")))
 
 
 def _drawings(line: str) -> Iterator[str]:

@@ -40,7 +40,7 @@ _NAMED_VALUE = re.compile(
     r"""(?<![\w.-])(?=(?P<lead>--(?P<option>[\w.-]+)[ \t]+(?:\\\n\s*)?(?!-)"""
     r"""|(?P<name>[\w.-]+)(?:=|['"]?:[ \t]*(?:(?:Bearer|Basic|[Tt]oken) )?)"""
     r"""|(?P<tool>wandb) login (?:--\S+ )*(?!-))"""
-    r"""(?:(?P<quote>['"])(?P<quoted>.*?)(?P=quote)|(?P<bare>[^\s'";&|]+)))"""
+    r"""(?:(?P<quote>['"])(?P<quoted>.{0,4096}?)(?P=quote)|(?P<bare>[^\s'";&|]{1,4096})))"""
 )
 # On a command line only the last word counts: --key-dim and --token-limit are settings.
 _TYPED_PASSWORD = re.compile(

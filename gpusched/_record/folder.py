@@ -202,6 +202,8 @@ class RunFolder:
                 (self.path / "lock").unlink(missing_ok=True)
                 if self.path.parent.name == RUNS:
                     self.path.rmdir()
+                    if os.listdir(self.path.parent) == [".gitignore"]:
+                        (self.path.parent / ".gitignore").unlink()
                     self.path.parent.rmdir()
 
     def is_live(self) -> bool:

@@ -25,7 +25,7 @@ from gpusched._model.settings import (
     parse_settings,
     parse_study_flags,
 )
-from gpusched._model.text import Secrets
+from gpusched._model.text import known_secrets
 from gpusched._record.folder import RunFolder, new_folder
 from gpusched._record.sources import named_in
 from gpusched._views.console import say
@@ -43,6 +43,7 @@ class CommandSession(Session):
         if assignment() is not None:
             raise SetupError(ADVICE)
         super().__init__({k: v for k, v in flags.items() if k not in (*STUDY_OPTIONS, "more")})
+        known_secrets().add_command(invocation.args)
         self.more = flags.get("more", {})
         self.provenance = Provenance(["gpusched", *sys.argv[1:]])
         if invocation.command in ("sweep", "queue"):
@@ -84,7 +85,7 @@ class CommandSession(Session):
         return self.settings.total_trials is not None
 
     def invocation(self) -> Invocation:
-        hide, typed = Secrets(os.environ).hide_in_data, self._invocation
+        hide, typed = known_secrets().hide_in_data, self._invocation
         flags = {k: hide(v) for k, v in typed.flags.items() if k != "run_dir"}
         return Invocation(
             typed.command, typed.cwd, typed.script, typed.module, hide(typed.args), flags
@@ -164,5 +165,5 @@ def _explain(error: Exception, session: Session) -> int:
         return 2 if isinstance(error, SetupError) else 1
     # After the summary of failures, the script's request for its best trial adds nothing.
     if not (session.tried and not session.succeeded and "No trials are completed" in str(error)):
-        say([Secrets(os.environ).hide(users_traceback(error).rstrip())])
+        say([known_secrets().hide(users_traceback(error).rstrip())])
     return 1 if session.tried else 2

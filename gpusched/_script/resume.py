@@ -9,7 +9,7 @@ from gpusched._api.folders import whole
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._model.settings import RIVALS, STORAGE_VARIABLE
-from gpusched._model.text import Secrets, lacks_password
+from gpusched._model.text import known_secrets, lacks_password
 from gpusched._record.folder import RunFolder
 
 
@@ -46,7 +46,7 @@ def with_secrets(typed: Invocation, new_flags: dict[str, Any]) -> Invocation:
     # The variable may have been exported since, for other studies.
     if lacks_password(kept.get("storage", "")) and os.environ.get(STORAGE_VARIABLE):
         kept["storage"] = os.environ[STORAGE_VARIABLE]
-    restore = Secrets(os.environ).restore
+    restore = known_secrets().restore
     try:
         args = tuple(map(restore, typed.args))
         flags = {k: restore(v) if isinstance(v, str) else v for k, v in kept.items()}

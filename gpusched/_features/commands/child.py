@@ -17,7 +17,7 @@ from gpusched._features.commands.queue.job_script import is_companion, is_known_
 from gpusched._metrics import logged
 from gpusched._model.assignment import assignment
 from gpusched._model.outcome import STOP_SIGNALS
-from gpusched._model.text import Secrets, shorten
+from gpusched._model.text import known_secrets, shorten
 from gpusched._record.saved_files import freeze_between_saves
 from gpusched._worker import process_tree
 from gpusched._worker.client import Suspended, remark
@@ -120,7 +120,7 @@ def _was_put_in_background(pid: int) -> bool:
 
 
 def _shown(arguments: list[str]) -> str:
-    return f"`{shorten(shlex.join(Secrets(os.environ).hide(arguments)), 120)}`"
+    return f"`{shorten(shlex.join(known_secrets().hide(arguments)), 120)}`"
 
 
 class Watcher(Protocol):

@@ -1,6 +1,5 @@
 """Refuses commands that choose GPUs themselves, and so would leave those that they are given."""
 
-import os
 from collections.abc import Iterable
 from contextlib import closing
 
@@ -10,7 +9,7 @@ from gpusched._devices.mask import MASK, ORDER, order_is_unknown
 from gpusched._devices.probe import Probe
 from gpusched._features.commands.gpu_masks import OWN_CHOICE_REMEDY
 from gpusched._model.errors import SetupError
-from gpusched._model.text import Secrets, shorten
+from gpusched._model.text import known_secrets, shorten
 from gpusched._script.command_session import CommandSession
 
 
@@ -30,7 +29,7 @@ def check_own_gpus(masks: Iterable[tuple[str, str]], session: CommandSession) ->
             continue
         remedy = OWN_CHOICE_REMEDY
         if not session.settings.resume:
-            shown = shorten(Secrets(os.environ).hide(command), 120)
+            shown = shorten(known_secrets().hide(command), 120)
             raise SetupError(
                 f"`{shown}` has {mask}, and so would not run on the GPU that it is given. {remedy}"
             )

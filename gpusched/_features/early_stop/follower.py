@@ -1,6 +1,5 @@
 """In a trial's process: follows its curve from every source, and asks whether it may go on."""
 
-import os
 import re
 import threading
 from dataclasses import dataclass, field
@@ -20,7 +19,7 @@ from gpusched._metrics.scanning import (
     without_escapes,
 )
 from gpusched._model.assignment import Assignment
-from gpusched._model.text import Secrets, shorten
+from gpusched._model.text import known_secrets, shorten
 from gpusched._worker import remote
 from gpusched._worker.client import Client, remark
 
@@ -169,4 +168,4 @@ class Follower:
 
 
 def _hidden(text: str) -> str:
-    return str(Secrets(os.environ).hide(text))
+    return str(known_secrets().hide(text))

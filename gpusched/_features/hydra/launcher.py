@@ -28,7 +28,7 @@ from gpusched._features.hydra.multirun import Multirun, exit_on_error
 from gpusched._model.assignment import FOLLOWER
 from gpusched._model.errors import SetupError
 from gpusched._model.settings import MAX_SLOTS
-from gpusched._model.text import Secrets
+from gpusched._model.text import known_secrets
 from gpusched._model.units import counted
 from gpusched._record.folder import RunFolder
 from gpusched._study import compat
@@ -122,7 +122,7 @@ class JobLauncher(Multirun):
                 f"The launcher runs every job to its end, so it has no {name}. For a grid that "
                 "has, use hydra/sweeper=gpusched hydra/sweeper/sampler=grid."
             )
-        hide = Secrets(os.environ).hide_in_data
+        hide = known_secrets().hide_in_data
         texts = {number: hide(" ".join(job)) or "(no overrides)" for number, job in jobs.items()}
         self._check_same_jobs(texts)
         # Optuna lets no later batch bring other choices, so only a whole sweep gets its values.

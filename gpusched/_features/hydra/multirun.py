@@ -22,7 +22,7 @@ from gpusched._features.hydra.application import RUNNING_JOB, Application
 from gpusched._model.assignment import assignment
 from gpusched._model.errors import GpuschedError, SetupError
 from gpusched._model.events import Invocation, Notice
-from gpusched._model.text import Secrets
+from gpusched._model.text import known_secrets
 from gpusched._record.summary import RunSummary
 from gpusched._script.rerun import RerunSession
 from gpusched._views.console import say
@@ -36,7 +36,7 @@ class _InstalledApplication(Session):
     """An application that pip has installed can be resumed too: hydra.main has run it."""
 
     def invocation(self) -> Invocation:
-        main, args = sys.modules["__main__"], Secrets(os.environ).hide_in_data(tuple(sys.argv[1:]))
+        main, args = sys.modules["__main__"], known_secrets().hide_in_data(tuple(sys.argv[1:]))
         if main.__spec__:
             return Invocation("library", os.getcwd(), module=main.__spec__.name, args=args)
         return Invocation("library", os.getcwd(), script=os.path.abspath(sys.argv[0]), args=args)

@@ -1,7 +1,6 @@
 """`hydra/sweeper=gpusched`: the Optuna sweeper's configuration as a study on the pool."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +21,7 @@ from gpusched._features.hydra.space import Space, overrides_in, space_of
 from gpusched._model.errors import RunFailed, SetupError, one_line
 from gpusched._model.events import Notice
 from gpusched._model.settings import MOST_GRID_POINTS, STUDY_OPTIONS, parse_options
-from gpusched._model.text import Secrets
+from gpusched._model.text import known_secrets
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import UNFINISHED_CAUSES
 from gpusched._study import compat
@@ -123,7 +122,7 @@ class StudySweeper(Multirun):
         try:
             self.application.compose(space.first_overrides())
         except HydraException as error:  # such as a misspelt key, which would fail every trial
-            raise SetupError(Secrets(os.environ).hide(str(error).strip())) from None
+            raise SetupError(known_secrets().hide(str(error).strip())) from None
         return SweptApplication(self.application, space, None)
 
     def _study(self, own: dict[str, Any], space: Space) -> optuna.Study:

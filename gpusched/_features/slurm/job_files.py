@@ -1,6 +1,5 @@
 """What Slurm jobs and their submitter leave in a run folder for each other."""
 
-import os
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -9,6 +8,7 @@ import msgspec
 
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
+from gpusched._record.atomic import write_atomically
 from gpusched._record.folder import RunFolder
 from gpusched._record.sources import digest, digests, module_files, named_in
 
@@ -21,10 +21,7 @@ _DIGITS = 12
 
 def write_whole(path: Path, text: str) -> None:
     """A reader on another machine sees all of it or none."""
-    partial = path.with_name(f".{path.name}-{os.urandom(4).hex()}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial.write_text(text, encoding="utf-8", errors="surrogateescape")
-    partial.replace(path)
+    write_atomically(path, text.encode(errors="surrogateescape"))
 
 
 def read_note(node: RunFolder, name: str) -> str:

@@ -21,9 +21,10 @@ from gpusched._features.slurm.job_files import JobSpec
 from gpusched._model.errors import GpuschedError, SetupError, one_line
 from gpusched._model.outcome import signal_name
 from gpusched._model.settings import Settings
-from gpusched._model.text import Secrets, shorten
+from gpusched._model.text import known_secrets, shorten
 from gpusched._record.folder import RunFolder
 from gpusched._record.output import OutputLog
+from gpusched._record.stored_secrets import recall_secrets
 from gpusched._worker.process_tree import Children, die_with_parent
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ def _schedule(
         from gpusched._script.command_session import run_and_exit
         from gpusched._script.resume import with_secrets
 
+        recall_secrets(node.path)
         typed = with_secrets(spec.invocation, {})
         job_files.check_versions(spec)
         if was_submitted:
@@ -91,7 +93,7 @@ def _restarts() -> int:
 
 def _note_fault(node: RunFolder, text: str) -> None:
     with suppress(OSError):
-        job_files.write_whole(node.home / job_files.FAULT, Secrets(os.environ).hide(text))
+        job_files.write_whole(node.home / job_files.FAULT, known_secrets().hide(text))
 
 
 def deserves_requeue(job: Job, restarts: int, time_is_up: bool) -> bool:
@@ -128,7 +130,7 @@ class JobSupervisor:
             signal.signal(number, lambda received, _: self._received.add(received))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         path = os.fsencode(self._node.home / job_files.LOG)
-        self._log = OutputLog(path, Settings().log_limit, Secrets(os.environ))
+        self._log = OutputLog(path, Settings().log_limit, known_secrets())
         status = self._log_until_exit(child, output)
         self._node.mark_alive(False)
         if status == 0 and not self._all_must_run:

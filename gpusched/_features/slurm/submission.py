@@ -22,9 +22,18 @@ from gpusched._features.slurm.job_script import GPU_OPTIONS, job_script, resourc
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._model.settings import BUDGET, RUN_OPTIONS, STORAGE_VARIABLE, parse_settings
-from gpusched._model.text import Secrets, hide_url_passwords, lacks_password
+from gpusched._model.text import Secrets, hide_url_passwords, known_secrets, lacks_password
 from gpusched._model.units import counted
-from gpusched._record.folder import NODES, RunFolder, new_folder, refuse_overwriting, unmade_folder
+from gpusched._record.folder import (
+    NODES,
+    SECRETS,
+    RunFolder,
+    ignore_for_git,
+    new_folder,
+    refuse_overwriting,
+    unmade_folder,
+)
+from gpusched._record.stored_secrets import store_secrets
 from gpusched._script.command_session import CommandSession
 from gpusched._script.program import check_program
 from gpusched._script.resume import recorded_invocation, with_secrets
@@ -103,7 +112,8 @@ class _Submission:
         elif not self.slurm.slurm_setup:  # which may be what provides the command
             check_sweep(self._typed, self._session)
         for name, value in self._slurm_flags.items():
-            if Secrets(self._environment()).hide(value) != value:
+            self._secrets().add_command(value if isinstance(value, list) else [str(value)])
+            if self._secrets().hide(value) != value:
                 raise SetupError(
                     f"{SLURM_OPTIONS[name].flag} holds a secret, which would stand in the job "
                     "script. Export it as a variable instead: the jobs get this environment."
@@ -119,11 +129,17 @@ class _Submission:
             environment[f"GPUSCHED_URL_{number}"] = word
         return environment
 
+    def _secrets(self) -> Secrets:
+        (secrets := known_secrets()).add_variables(self._environment())
+        return secrets
+
     def script(self) -> str:
         folder = self._folder or unmade_folder(self._session.name(""), Path.cwd())
         spec = self._spec(folder, create=False)
         if lacks_password(spec.invocation.flags["storage"]):
             self._notes.append(f"Set {STORAGE_VARIABLE} to the storage's URL before you submit it.")
+        for name in known_secrets().typed:
+            self._notes.append(f"Export the command's secret as {name} before you submit it.")
         say(self._notes)
         return job_script(spec, self.slurm, self.settings, range(self.slurm.slurm_nodes))
 
@@ -131,7 +147,8 @@ class _Submission:
         client.require("sbatch")
         folder = self._folder or new_folder(self._session.name(""), Path.cwd())
         indices = self._nodes_to_submit(folder)
-        ours = [folder.path / NODES, folder.path / job_files.SCRIPT, folder.journal]
+        names = NODES, job_files.SCRIPT, folder.journal.name, SECRETS, ".gitignore"
+        ours = [folder.path / name for name in names]
         new = [path for path in ours if not os.path.lexists(path)]
         try:
             array = self._submit(folder, indices)
@@ -163,6 +180,8 @@ class _Submission:
             for note in (job_files.FAULT, job_files.DONE):
                 (home / note).unlink(missing_ok=True)
         spec = self._spec(folder, create=True)
+        ignore_for_git(folder.path)
+        store_secrets(folder.path)
         script = folder.path / job_files.SCRIPT
         job_files.write_whole(script, job_script(spec, self.slurm, self.settings, indices))
         try:
@@ -200,7 +219,7 @@ class _Submission:
         before = self._count_trials(create)
         before = earlier.trials_before if earlier else before
         self._note_budget(before)
-        hide = Secrets(self._environment()).hide_in_data
+        hide = self._secrets().hide_in_data
         return job_files.JobSpec(
             replace(self._typed, args=hide(self._typed.args), flags=hide(self._flags)),
             str(folder.path),

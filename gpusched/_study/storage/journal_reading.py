@@ -4,7 +4,6 @@ import base64
 import copy
 import io
 import json
-import os
 import pickle
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from optuna.storages.journal import BaseJournalBackend
 from optuna.trial import FrozenTrial, TrialState
 
 from gpusched._model.errors import SetupError
-from gpusched._model.text import Secrets, with_texts
+from gpusched._model.text import Secrets, known_secrets, with_texts
 from gpusched._study import compat
 from gpusched._study.enqueued import never_queued
 from gpusched._study.storage.journal_lines import (
@@ -177,7 +176,7 @@ def apply_line(line: Line, storage: BaseStorage, target: int) -> None:
 @lru_cache(maxsize=1)
 def _read_cached(path: Path, version: object) -> Mirrored:
     """A script that is catching up asks once for each of its `optimize` calls."""
-    return read_mirror(path, Secrets(os.environ))
+    return read_mirror(path, known_secrets())
 
 
 def restore(study: optuna.Study, path: Path, size: int | None = None) -> list[FrozenTrial]:

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from gpusched._model.errors import one_line
 from gpusched._model.messages import Ended, Fork, Launch, Message, Preload, Preloaded
-from gpusched._model.text import Secrets
+from gpusched._model.text import known_secrets
 from gpusched._worker import process_tree, procfs
 from gpusched._worker.client import Wire
 from gpusched._worker.environ import noting_reads_of_trial_variables
@@ -43,7 +43,7 @@ class Template:
         self._scheduler_started = procfs.start_time(self._scheduler)
         self._threads = ThreadLimit()
         self._preforked: PreforkedTrial | None = None
-        self._secrets = Secrets(os.environ)
+        self._secrets = known_secrets()
 
     def serve(self) -> NoReturn:
         try:
@@ -165,6 +165,7 @@ class Template:
             assert isinstance(launch, Launch)
             self._threads.apply(launch.threads)
             os.environ.update(launch.environment)
+            self._secrets.add(launch.secrets)
             self._inherited.enter_trial()
             self._attempt(stacks)
             status = 0

@@ -43,6 +43,8 @@ async def add_job(parts: "Parts", scheduler: "Scheduler", command: str) -> str:
     in_file = len(JobFile.from_args(run.invocation.args).jobs)
     number = in_file + len(run.added_jobs) + 1
 
+    recorder.secrets.add_command([command])
+
     def enqueue() -> None:
         parts.study.set_user_attr(f"{ADDED_JOB}{number}", command)
         top_up(parts.study, in_file)

@@ -17,7 +17,7 @@ from gpusched._features.commands.queue.job_script import (
 from gpusched._features.commands.queue.jobs import JobFile
 from gpusched._metrics.progress import Progress
 from gpusched._model.outcome import TrialFailure
-from gpusched._model.text import Secrets, lacks_password, shorten
+from gpusched._model.text import known_secrets, lacks_password, shorten
 from gpusched._worker import process_tree
 from gpusched._worker.client import remark
 from gpusched._worker.remote import fixed_params
@@ -43,7 +43,7 @@ class QueuedJobs:
         in_file = len(self.file.jobs)
         number = trial.suggest_int(JOB, 1, max(in_file, fixed_params(trial)[JOB]))
         job = self.file.jobs[number - 1] if number <= in_file else _added_job(trial, number)
-        name = f"`{shorten(Secrets(os.environ).hide(job), 120)}`"
+        name = f"`{shorten(known_secrets().hide(job), 120)}`"
         texts = [*self.file.setup_for(number), job] if number > in_file else []
         if number in self.withheld or any(map(lacks_password, texts)):
             advice = "which is never stored; queue it again, with the password in a variable"
@@ -66,7 +66,7 @@ class QueuedJobs:
         try:
             _judge(self._run(job, setup, progress, name), progress, name)
         except TrialFailure as failure:  # the script is ours; the user knows the lines
-            typed = shorten(Secrets(os.environ).hide("\n".join([*setup, job])), 8000)
+            typed = shorten(known_secrets().hide("\n".join([*setup, job])), 8000)
             failure.outcome = replace(failure.outcome, details=f"Command: {typed}")
             raise
         return 0.0
@@ -95,7 +95,7 @@ def _added_job(trial: optuna.Trial, number: int) -> str:
     except KeyError:
         raise TrialFailure("start-failed", f"the study has lost job {number}") from None
     try:
-        return Secrets(os.environ).restore(job)
+        return known_secrets().restore(job)
     except KeyError as missing:
         message = f"job {number} held the secret {missing.args[0]}; set that variable again"
         raise TrialFailure("start-failed", message) from None
