@@ -46,7 +46,8 @@ def test_the_recipe_installs_beside_existing_packages_and_changes_none(lab, tmp_
     if not has_torch:
         lab.machine(1)
         lab.env["PYTHONPATH"] = f"{ROOT}/tests/support/fake_torch:{ROOT}/tests/support/fake_nvml"
-    out = lab.spawn("bash", "-ec", test).finish().out
+    has_gpu = not has_torch or shutil.which("nvidia-smi")
+    out = lab.spawn("bash", "-ec", test).finish(0 if has_gpu else 1).out
     print(out)
     assert "(Python 3.12." in out
     assert re.search(r"compute-torch: .*torch \d" if has_torch else "pass  compute-torch", out)

@@ -1,12 +1,25 @@
-"""A private S3 server on loopback: moto's."""
+"""Private S3 servers on loopback: moto's, and a small one that denies or stalls requests."""
 
 import os
 import socket
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from lab import wait_for
 from postgres_server import free_port
+
+
+def _environment(port):
+    return {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "dummy-access-key",
+        "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+    }
 
 
 class S3:
@@ -14,14 +27,7 @@ class S3:
 
     def __init__(self):
         self._port = free_port()
-        self.env = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._port}",
-            "AWS_ACCESS_KEY_ID": "dummy-access-key",
-            "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "NO_PROXY": "127.0.0.1",
-        }
+        self.env = _environment(self._port)
         words = ["-m", "moto.server", "--host", "127.0.0.1", "--port", str(self._port)]
         self._process = subprocess.Popen(
             [sys.executable, *words], env=os.environ | self.env, stderr=subprocess.DEVNULL
@@ -53,3 +59,47 @@ class S3:
     def close(self):
         self._process.kill()
         self._process.wait()
+
+
+class RestrictedS3(ThreadingHTTPServer):
+    """Answers as S3 does to a user without ListBucket, and only while `answers` is set."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Request)
+        self.env = _environment(self.server_port)
+        self.objects, self.requests, self.may_read = {}, 0, True
+        self.answers = threading.Event()
+        self.answers.set()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def close(self):
+        self.answers.set()
+        self.shutdown()
+        self.server_close()
+
+
+class _Request(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_PUT(self):
+        self.server.objects[self.path] = self.rfile.read(int(self.headers["Content-Length"]))
+        self._answer(200)
+
+    def do_GET(self):
+        if self.server.may_read and self.path in self.server.objects:
+            self._answer(200, self.server.objects[self.path])
+        else:
+            self._answer(403, b"<Error><Code>AccessDenied</Code></Error>")
+
+    def do_DELETE(self):
+        self.server.objects.pop(self.path, None)
+        self._answer(204)
+
+    def _answer(self, status, body=b""):
+        self.server.requests += 1
+        self.server.answers.wait()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(body)

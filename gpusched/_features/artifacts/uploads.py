@@ -1,32 +1,26 @@
-"""Keeps one of Optuna's artifact stores up with the trials' logs and checkpoints."""
+"""Uploads the trials' logs and checkpoints to an artifact store whenever they change."""
 
-import json
 import math
-import os
-import shutil
 import tempfile
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
 
 import anyio
-import optuna
 
 from gpusched._engine.attempt import Attempt
 from gpusched._engine.protocols import Hook
-from gpusched._model.errors import SetupError, one_line
+from gpusched._features.artifacts.store import CHECKPOINT, Artifacts, listing
+from gpusched._model.errors import one_line
 from gpusched._model.events import Notice
 from gpusched._model.outcome import Outcome
 from gpusched._model.units import counted
 from gpusched._record import checkpoints
 from gpusched._record.recorder import Recorder
 from gpusched._record.trial_summary import UNFINISHED_CAUSES
-from gpusched._study import compat
 
 _LOOK_SECONDS = 1.0
 _LOG_SECONDS = 30.0  # a running trial's log changes all the time
@@ -34,95 +28,17 @@ _LONGEST_PAUSE = 30.0
 _LAST_TRIES = 4
 _PACKING_TRIES = 3
 _SECONDS_WHEN_STOPPING = 60.0
-_UNSENT = ".not-uploaded"  # in a trial's folder, so that a resumed run knows
-CHECKPOINT = "checkpoint.tar"
-
-
-class Artifacts:
-    """Files are stored under ids that any node can work out."""
-
-    def __init__(self, place: object) -> None:
-        """A folder, s3://BUCKET/PREFIX, or a store."""
-        path = place.removeprefix("s3://").partition("/")[2] if isinstance(place, str) else ""
-        self._prefix = f"{path.strip('/')}/".lstrip("/")
-        try:
-            self._store = _open(place)
-        except Exception as error:
-            raise SetupError(
-                f"The artifact store {place} cannot be used: {one_line(error)}"
-            ) from None
-
-    def write(self, run: str, number: int, name: str, content: IO[bytes]) -> None:
-        """A reader gets the earlier content or this, never a part."""
-        store, artifact = self._store, self._prefix + _artifact_id(run, number, name)
-        if type(store) is not optuna.artifacts.FileSystemArtifactStore:
-            store.write(artifact, content)
-            return
-        target = compat.artifact_folder(store) / artifact
-        partial = target.with_suffix(".partial")
-        try:
-            with partial.open("wb") as file:
-                shutil.copyfileobj(content, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-
-    def open_checkpoint(self, run: str, number: int) -> IO[bytes] | None:
-        with suppress(_not_found()):
-            artifact = self._prefix + _artifact_id(run, number, CHECKPOINT)
-            reader: IO[bytes] = self._store.open_reader(artifact)
-            return reader
-        return None
-
-    def remove(self, run: str, number: int, name: str) -> None:
-        with suppress(_not_found()):
-            self._store.remove(self._prefix + _artifact_id(run, number, name))
-
-
-def _not_found() -> type[Exception]:
-    from optuna.artifacts.exceptions import ArtifactNotFound  # optuna.artifacts loads boto3
-
-    return ArtifactNotFound
-
-
-def _listing(run: str, number: int, name: str) -> tuple[str, str]:
-    """The trial's attribute by which get_all_artifact_meta and optuna-dashboard find a file."""
-    artifact = _artifact_id(run, number, name)
-    kind = "application/x-tar" if name == CHECKPOINT else "text/plain"
-    meta = {"artifact_id": artifact, "filename": name, "mimetype": kind, "encoding": None}
-    return f"artifacts:{artifact}", json.dumps(meta)
-
-
-def _artifact_id(run: str, number: int, name: str) -> str:
-    return str(uuid.uuid5(uuid.NAMESPACE_URL, f"gpusched:{run}/{number}/{name}"))
-
-
-def _open(place: object) -> Any:
-    if isinstance(place, Path):
-        place.mkdir(parents=True, exist_ok=True)
-        return optuna.artifacts.FileSystemArtifactStore(place)
-    if not isinstance(place, str):
-        return place
-    try:
-        import boto3
-        from botocore.config import Config
-    except ImportError:
-        raise ImportError("S3 needs boto3, which the extra `s3` installs") from None
-    bucket = place.removeprefix("s3://").partition("/")[0]
-    config = Config(connect_timeout=10, retries={"mode": "standard", "total_max_attempts": 2})
-    client = boto3.client("s3", config=config)
-    return optuna.artifacts.Boto3ArtifactStore(bucket, client, avoid_buf_copy=True)
+_SILENT_WAIT_SECONDS = 3.0
+_UNSENT = ".not-uploaded"  # marks a trial's folder, so that a resumed run uploads it
 
 
 @dataclass
 class _TrialFiles:
-    """One trial's files."""
+    """What has been uploaded of one trial's files, and when to look at them again."""
 
     number: int
     is_final: bool = False
-    was_emptied: bool = False  # its checkpoint, by --keep-checkpoints
+    was_emptied: bool = False  # --keep-checkpoints has emptied its checkpoint
     due: float = 0.0
     logs_due: float = 0.0
     sent: dict[str, checkpoints.Fingerprint] = field(default_factory=dict)
@@ -141,7 +57,7 @@ class Uploads(Hook):
         self._failures = 0  # in a row
         self._paused_until = 0.0
         self._deadline = math.inf
-        self._is_awaited = self._is_closed = False
+        self._is_awaited = self._is_closed = self._has_explained_wait = False
         self._thread = threading.Thread(target=self._work, name="gpusched-uploads", daemon=True)
 
         for number in recorder.summary.trials:
@@ -160,7 +76,7 @@ class Uploads(Hook):
         self._list_files(number)
 
     def on_emptied(self, number: int) -> None:
-        """--keep-checkpoints has emptied the trial's checkpoint."""
+        """Removes the stored checkpoint, after --keep-checkpoints has emptied the local one."""
         self._add(_TrialFiles(number, is_final=True, was_emptied=True))
 
     def _list_files(self, number: int) -> None:
@@ -168,7 +84,7 @@ class Uploads(Hook):
             present = (
                 name for name, p in self._paths(number).items() if checkpoints.fingerprint(p)
             )
-            self._attach(number, dict(_listing(self._run, number, name) for name in present))
+            self._attach(number, dict(listing(self._run, number, name) for name in present))
 
     def on_halt(self, at_once: bool) -> None:
         seconds = 0 if at_once else _SECONDS_WHEN_STOPPING
@@ -194,9 +110,13 @@ class Uploads(Hook):
         with self._changed:
             self._is_awaited, self._paused_until = True, 0.0
             self._changed.notify()
-        limit = self._failures + _LAST_TRIES
+        limit, explain_at = self._failures + _LAST_TRIES, time.monotonic() + _SILENT_WAIT_SECONDS
         while not is_done() and self._failures < limit and time.monotonic() < self._deadline:
             await anyio.sleep(0.02)
+            if time.monotonic() > explain_at and not self._has_explained_wait:
+                self._has_explained_wait = True
+                text = "Waiting for uploads to the artifact store. Ctrl-C twice skips them."
+                self._recorder.write(Notice(text))
 
     def _add(self, files: _TrialFiles) -> None:
         with suppress(OSError):
@@ -281,7 +201,7 @@ class Uploads(Hook):
             self._list_files(files.number)
 
     def _send_folder(self, number: int, directory: Path) -> checkpoints.Fingerprint:
-        """Packed again if the trial wrote meanwhile, so that its files belong together."""
+        """Uploads a checkpoint as one archive, packed again if the trial wrote to it meanwhile."""
         with tempfile.TemporaryFile(dir=directory.parent) as file:
             for tries_left in reversed(range(_PACKING_TRIES)):
                 file.seek(0)

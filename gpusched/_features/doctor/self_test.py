@@ -48,7 +48,7 @@ def self_test(bench: bool, as_json: bool) -> int:
     say(["", total + ("" if count["pass"] else " Nothing was shown to work on a GPU.")], stream)
     if as_json:
         print(json.dumps({"machine": facts, "checks": list(map(vars, checks))}))
-    return 1 if count["fail"] else 0
+    return 1 if count["fail"] or not count["pass"] else 0
 
 
 def results(machine: Machine, bench: bool) -> Iterator[Result]:

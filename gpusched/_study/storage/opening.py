@@ -1,7 +1,6 @@
 """Opens a storage from what is typed, at the same moment as other nodes do."""
 
 import importlib.util
-import inspect
 import json
 import os
 import random
@@ -28,17 +27,14 @@ T = TypeVar("T")
 
 _LOST_A_RACE = re.compile(r"already exists|duplicate (key|entry)|unique constraint|deadlock", re.I)
 _TRIES = 20
-_STALE_LOCK_SECONDS = 10
 # Without these, a server that has vanished holds up a call for a quarter of an hour or more.
 _LIBPQ_LIMITS = {"connect_timeout": 20, "keepalives_idle": 20, "tcp_user_timeout": 60_000}
 
 
 class _JournalLock(JournalFileSymlinkLock):
     def __init__(self, path: str) -> None:
-        can_expire = "grace_period" in inspect.signature(JournalFileSymlinkLock).parameters
-        keywords = {"grace_period": _STALE_LOCK_SECONDS} if can_expire else {}
         self._journal = os.path.abspath(path)  # a relative link would dangle
-        super().__init__(self._journal, **keywords)
+        super().__init__(self._journal)
 
     def acquire(self) -> bool:
         """Optuna would append to a line that a dying node has torn, and never read on from it."""

@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import signal
 import tarfile
 from contextlib import closing
 
@@ -10,8 +11,9 @@ import optuna
 import pytest
 from lab import wait_for
 from nodes import Nodes
-from s3_server import S3
+from s3_server import S3, RestrictedS3
 
+from gpusched._features.artifacts.store import CHECKPOINT, Artifacts
 from gpusched._record import checkpoints
 
 cluster = pytest.mark.cluster
@@ -171,6 +173,45 @@ def test_a_failed_upload_is_told_and_tried_again_and_fails_no_trial(lab, s3, men
             artifact_store=store, artifact_id=meta.artifact_id, file_path=lab.path / meta.filename
         )
     assert (lab.path / "output.log").read_text() == lab.log(0, "output.log")
+
+
+@pytest.fixture
+def restricted_s3(lab, monkeypatch):
+    pytest.importorskip("boto3")
+    with closing(RestrictedS3()) as server:
+        lab.env |= server.env
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
+@cluster
+@pytest.mark.parametrize("trials", [1, 3], ids=["after the last trial", "during a trial"])
+def test_a_second_signal_does_not_wait_for_a_stalled_upload(lab, restricted_s3, trials):
+    restricted_s3.answers.clear()
+    lab.write(SAVES)
+    options = ["--trials", trials, "--cpu-slots", 1, "--artifacts", "s3://trials"]
+    job = lab.start("run", "study.py", *options)
+    wait_for(lambda: restricted_s3.requests)
+    job.wait_to_say(f"Trial {trials // 2} finished")
+    job.process.terminate()
+    job.wait_to_say("Waiting for uploads")
+    job.process.send_signal(signal.SIGINT)
+    job.process.wait(45)  # boto3 gives up on a request after 60 seconds
+    assert "are not in the artifact store" in job.err
+    assert restricted_s3.requests == 1
+
+
+@cluster
+def test_a_missing_checkpoint_is_told_from_one_that_may_not_be_read(restricted_s3):
+    store = Artifacts("s3://trials/prefix")
+    store.write("run", 0, CHECKPOINT, io.BytesIO(b"saved"))
+    assert store.open_checkpoint("run", 0).read() == b"saved"
+    assert store.open_checkpoint("run", 1) is None
+    restricted_s3.may_read = False
+    with pytest.raises(Exception, match="AccessDenied"):
+        store.open_checkpoint("run", 0)
+    assert len(restricted_s3.objects) == 1
 
 
 @pytest.mark.parametrize(

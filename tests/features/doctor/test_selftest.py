@@ -152,9 +152,11 @@ show("kill", checks.kill)
     ],
 )
 @pytest.mark.slow
-def test_what_did_not_run_on_a_gpu_is_skipped(stand_in, state, fault, reason):
+def test_what_did_not_run_on_a_gpu_is_skipped_and_that_is_no_success(
+    stand_in, state, fault, reason
+):
     stand_in.machine([Gpu()], **state)
-    found = doctor(stand_in, "--bench", env={"FAKE_TORCH_FAULT": fault})
+    found = doctor(stand_in, "--bench", env={"FAKE_TORCH_FAULT": fault}, status=1)
     assert all(text.startswith("skip: ") for text in found.values()), found
     assert all(reason in found[name] for name in ("compute-torch", "fork", "kill", "bench-auto"))
 
