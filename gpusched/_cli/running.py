@@ -178,8 +178,9 @@ def _start_here(typed: Invocation, extra_flags: dict[str, Any], detaches: bool) 
 def _run_program(typed: Invocation, session: "CommandSession") -> None:
     if typed.command == "sweep":
         from gpusched._features.commands.sweep.run import run_sweep
+        from gpusched._features.wandb.trial import WandbTrial
 
-        run_sweep(typed, session)
+        run_sweep(typed, session, WandbTrial)
     elif typed.command == "queue":
         from gpusched._features.commands.queue.run import run_queue
 

@@ -4,13 +4,15 @@ import math
 import os
 import shlex
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 import optuna
 
 from gpusched._features.commands.child import REPORT_DESCRIPTOR, CannotStart, Child
+from gpusched._features.commands.sweep.arguments import Delivery
 from gpusched._features.commands.sweep.command_line import JSON_FILE, TRIAL_FACTS, CommandLine
 from gpusched._features.commands.sweep.space import (
     UNROUNDED,
@@ -21,30 +23,46 @@ from gpusched._features.commands.sweep.space import (
     Value,
     multiple,
 )
-from gpusched._features.wandb.environment import WandbSetup
-from gpusched._features.wandb.listener import WandbListener
 from gpusched._metrics.progress import Progress, Unreadable
 from gpusched._metrics.reading import Metric, most_like
 from gpusched._model.assignment import SUSPENDABLE, Assignment, assignment
 from gpusched._model.outcome import Cause, TrialFailure, signal_name
 from gpusched._model.text import Secrets, shorten
+from gpusched._worker import patches
 from gpusched._worker.procfs import oom_kills
 from gpusched._worker.remote import stored_trial
 from gpusched._worker.sources import tell_of_command
 
-_NO_PARAMETERS = (
-    "the command never called wandb.init, so it ran without the trial's parameters; "
-    "add ${args} to the space file's command"
-)
+
+class Tracker(Protocol):
+    """An experiment tracker's part in one trial. It may set variables for the command."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        metrics: Sequence[Metric],
+        config: Mapping[str, Any] | None,
+        needs_config: bool,
+        defaults: Mapping[str, str],
+    ) -> None: ...
+
+    def names_seen(self) -> list[str]: ...
+
+    def conclude(self) -> None:
+        """Raises Unreadable if the command's result cannot be that of the trial."""
 
 
 @dataclass(frozen=True)
 class SweptCommand:
-    command_line: CommandLine
+    delivery: Delivery
     metrics: tuple[Metric, ...]
     grace: float
-    wandb: WandbSetup
+    tracker: type[Tracker]
     by_exit_status: bool  # there is no metric, so all that succeed have the value 0
+
+    @property
+    def command_line(self) -> CommandLine:
+        return self.delivery.command_line
 
     def __call__(self, trial: optuna.Trial) -> list[float]:
         values = {
@@ -59,19 +77,17 @@ class SweptCommand:
             facts[JSON_FILE] = str(path)
         arguments = self.command_line.fill(values, facts)
         progress = Progress(trial, self.metrics, given.resized_after)
-        variables = self.wandb.variables(os.environ, self.command_line.nested(values), given.dir)
-        listener = WandbListener(progress, self.metrics, offline="WANDB_MODE" in variables)
+        plan = self.delivery
+        config = self.command_line.nested(values) if plan.gives_config else None
+        tracker = self.tracker(progress, self.metrics, config, plan.needs_config, plan.defaults)
         tell_of_command(arguments)
-        os.environ.update(variables)
         run_command(arguments, progress, self.grace, "the command")
         os.environ.pop(SUSPENDABLE, None)  # it has ended, and its last line may be yet to report
         try:
             last_values = progress.finish()
-            listener.conclude()
+            tracker.conclude()
         except Unreadable as reason:
             raise _failure("bad-value", str(reason), arguments) from None
-        if self.wandb.needs_config and not listener.was_used():
-            raise _failure("bad-value", _NO_PARAMETERS, arguments)
         if self.by_exit_status:
             return [0.0]
         results = []
@@ -82,7 +98,7 @@ class SweptCommand:
                 result = stored.get(given.resized_after)
             if result is None:
                 said = "\n".join(progress.last_lines(3))
-                raise _failure("bad-value", _missing(metric, progress, listener), arguments, said)
+                raise _failure("bad-value", _missing(metric, progress, tracker), arguments, said)
             if math.isnan(result):
                 what = metric.name if metric else "the metric"
                 raise _failure("bad-value", f"the last value of {what} was NaN", arguments)
@@ -126,6 +142,7 @@ def _environment(given: Assignment) -> dict[str, str]:
 def run_command(arguments: Sequence[str], progress: Progress, grace: float, name: str) -> None:
     """Returns only if the command succeeded."""
     given, kills_before = _given(), oom_kills()
+    patches.enable_in_children("commands")
     try:
         child = Child(progress, grace, kept=bool(given.address))
         status = child.run(arguments, _environment(given))
@@ -144,13 +161,13 @@ def run_command(arguments: Sequence[str], progress: Progress, grace: float, name
         raise _failure("exit", message, arguments)
 
 
-def _missing(metric: Metric | None, progress: Progress, listener: WandbListener) -> str:
+def _missing(metric: Metric | None, progress: Progress, tracker: Tracker) -> str:
     reports = f"gpusched.report or a line on descriptor {REPORT_DESCRIPTOR}"
     sought = f"{metric.sought}, and for {reports}" if metric else f"{reports} (no --metric given)"
     lines = " | ".join(progress.last_lines(3))
     seen = f"its last lines: {lines}" if lines else "it printed nothing"
     parts = [f"the command ended without a metric: looked for {sought}", progress.bad_report]
-    if logged := most_like(metric.name if metric else "", listener.names_seen()):
+    if logged := most_like(metric.name if metric else "", tracker.names_seen()):
         parts.append(f"names given to wandb: {', '.join(logged)}")
     elif names := most_like(metric.name if metric else "", progress.names_seen()):
         parts.append(f"names seen: {', '.join(names)}")

@@ -14,12 +14,18 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
+SWEEP_ID = "gpusched"
+NEEDS_CONFIG = "GPUSCHED_WANDB_NEEDS_CONFIG"  # set if a script that reads no config is to fail
+CONFIG_WORD = "wandb-config"  # begins the lines that tell whether the config was read
+
+_NO_READS = ("update", "setdefaults", "update_locked", "merge_locked", "__class__")
 _ATOMIC_WRITE = 4000  # a pipe keeps so many bytes together, whoever else writes to it
 _LONGEST_NAME = 200
 
 _runs: list[Any] = []  # those begun in this process, until their summary has been sent
 _step = 0  # of the next row
 _is_row_open = False
+_used_ids: set[str] = set()
 
 
 def _send(kind: str, values: dict[str, float | None] | None = None, step: int = 0) -> None:
@@ -32,6 +38,10 @@ def _send(kind: str, values: dict[str, float | None] | None = None, step: int = 
         _send(kind, dict(items[::2]), step)
         _send(kind, dict(items[1::2]), step)
         return
+    _write(line)
+
+
+def _write(line: str) -> None:
     with open(os.open(os.environ["GPUSCHED_REPORT_PIPE"], os.O_WRONLY), "wb", 0) as pipe:
         pipe.write(line.encode())
 
@@ -102,6 +112,8 @@ def _after_init(run: Any, *args: Any, config: Any = None, **kwargs: Any) -> None
     if processes := sys.modules.get("multiprocessing.util"):  # its children skip atexit
         processes.Finalize(None, _safely, (_at_exit, run, os.getpid()), exitpriority=0)
     _send("init")
+    if NEEDS_CONFIG in os.environ:
+        _write(f"{CONFIG_WORD} given\n")
     if run.disabled:
         _complete_disabled(run, config)
     given = dict(run.config)
@@ -167,6 +179,69 @@ def _agent(sweep_id: Any, function: Any = None, *args: Any, **kwargs: Any) -> No
     function()
 
 
+def _is_in_sweep() -> bool:
+    """A script may leave its sweep by removing the variable, as for a run for each fold."""
+    return os.environ.get("WANDB_SWEEP_ID") == SWEEP_ID
+
+
+def _act_as_in_sweep(wandb: Any) -> None:
+    """Shows the script its sweep and gives its run the trial's id, as under wandb's agent.
+
+    wandb itself does not learn of the sweep. It would send the made-up id to the server with each
+    run, at once or at `wandb sync`, and it would ignore the script's project.
+    """
+    from functools import wraps
+
+    settings, init = wandb.Settings, wandb.init
+    read_variables = settings.update_from_env_vars
+
+    def update_from_env_vars(self: Any, environ: Any) -> None:
+        hidden = ("WANDB_SWEEP_ID", "WANDB_RUN_ID") if _is_in_sweep() else ()
+        read_variables(self, {name: text for name, text in environ.items() if name not in hidden})
+
+    @wraps(init)
+    def init_with_own_id(*args: Any, **kwargs: Any) -> Any:
+        if _is_in_sweep():
+            kwargs["id"] = _next_run_id(resumes=bool(kwargs.get("resume")))
+        return init(*args, **kwargs)
+
+    settings.update_from_env_vars, wandb.init = update_from_env_vars, init_with_own_id
+    wandb.sdk.wandb_run.Run.sweep_id = property(lambda run: os.environ.get("WANDB_SWEEP_ID"))
+
+
+def _next_run_id(resumes: bool) -> str | None:
+    """The trial's id is for rank 0's first run. With None, wandb makes one up."""
+    run_id = os.environ.get("WANDB_RUN_ID")
+    if not run_id or int(os.environ.get("LOCAL_RANK") or 0) > 0:
+        return None
+    is_free = resumes or run_id not in _used_ids
+    _used_ids.add(run_id)
+    return run_id if is_free else None
+
+
+def _report_first_read(config_class: Any) -> None:
+    """Tells the trial when other code than wandb's or ours first reads a run's config."""
+    get_item = config_class.__getitem__
+
+    def note_read() -> None:
+        caller = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
+        if caller not in ("wandb", "gpusched"):
+            config_class.__getitem__ = get_item
+            config_class.__getattribute__ = object.__getattribute__
+            _safely(_write, f"{CONFIG_WORD} read\n")
+
+    def watched_item(config: Any, key: str) -> Any:
+        note_read()
+        return get_item(config, key)
+
+    def watched_attribute(config: Any, name: str) -> Any:
+        if name not in _NO_READS:
+            note_read()
+        return object.__getattribute__(config, name)
+
+    config_class.__getitem__, config_class.__getattribute__ = watched_item, watched_attribute
+
+
 def connect(wandb: Any) -> None:
     run_class = wandb.sdk.wandb_run.Run
     for owner in (run_class, *run_class.__subclasses__()):
@@ -175,5 +250,8 @@ def connect(wandb: Any) -> None:
         for name in {"finish", "__exit__"} & vars(owner).keys():
             _wrap(owner, name, _before_finish, _after_finish)
     _wrap(wandb, "init", after=_after_init)
+    if NEEDS_CONFIG in os.environ:
+        _report_first_read(wandb.Config)
     if "WANDB_SWEEP_PARAM_PATH" in os.environ:
-        wandb.sweep, wandb.agent = lambda *args, **kwargs: "gpusched", _agent
+        wandb.sweep, wandb.agent = lambda *args, **kwargs: SWEEP_ID, _agent
+        _act_as_in_sweep(wandb)

@@ -30,6 +30,8 @@ PATCHES = {
         "hydra._internal.config_loader_impl": f"{_FOLDERS}:number_output_folders",
         "mlflow.tracking.client": "_features.trackers.open_runs:note_runs",
     },
+    # The command of a sweep, and the jobs of a queue.
+    "commands": {"accelerate.utils.launch": "_features.commands.accelerate:keep_to_trial"},
     # The command of a sweep.
     "wandb": {"wandb": "_features.wandb.patches:connect"},
     # The command of a sweep whose trial `confirm` repeats.

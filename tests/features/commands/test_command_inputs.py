@@ -269,9 +269,9 @@ def test_values_that_are_plain_reach_the_command(entry, texts):
     assert warnings_on_space([], space, resume=False) == []
 
 
-def test_json_and_the_command_line_get_the_same_doubts():
+def test_json_and_the_command_line_get_the_same_problems():
     space = parse_space_file('{"parameters":\n\t{"x": {"values": [3.1, 3.10]}}}', "space")
-    assert space.doubts.faults[0].startswith("line 2: 3.1 and 3.10")
+    assert space.problems.errors[0].startswith("line 2: 3.1 and 3.10")
     for text, words in [("x=choice(“a”,b)", "curly"), ("x=uniform(0,0.5,1)", "every value is 0")]:
         with pytest.raises(SetupError, match=words):
             warnings_on_space([text], SpaceFile(), resume=False)

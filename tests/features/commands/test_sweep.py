@@ -73,6 +73,7 @@ def test_parameters_are_appended_where_the_command_has_no_place_for_them(lab):
         ("--direction min -p x=int(1,2) -- no-such-program", "Cannot run no-such-program"),
         ("--direction min -p x=int(1,2) -- env python missing.py", "Cannot run missing.py"),
         ("--direction min -p lr=int(1,2) -- echo {lrr}", "unknown placeholder {lrr}"),
+        ("--direction min -p x=int(1,2) -p y=int(1,2) -- echo {x}", "has no {y}"),
         ("--direction min -p x=loguniform(0,1) -- true", "above 0"),
         ("--direction min -p x=uniform(0,1) --sampler grid -- true", "x is continuous"),
         ("--direction min -p x=int(1,2) true", "after `--`"),
@@ -149,19 +150,23 @@ def test_several_metrics_make_several_objectives(lab):
     assert lab.trials()[0]["values"] == [0.5, 12]
 
 
-def test_a_command_that_prints_one_value_is_never_pruned_by_default(lab):
-    script = "echo loss={trial_number}; sleep 0.4"  # each is worse than all before it
-    lab.cli(*SWEEP, "--trials", 8, "-p", "x=choice(1)", "--metric", "loss", *shell(script))
-    assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 8
+SLOW_STARTER = (
+    'echo "loss=$(({trial_number} / 5 * 8 + 1))"; [ {trial_number} != 5 ] || sleep 1; '
+    "echo loss=-{trial_number}"
+)
 
 
-def test_a_grid_is_not_pruned_unasked(lab):
-    script = 'echo "loss=$(({trial_number} / 5 * 8 + 1))"; [ {trial_number} != 5 ] || sleep 1; '
+@pytest.mark.parametrize(("sampler", "stored_by"), [("grid", None), ("tpe", None), ("tpe", 1)])
+def test_a_sweep_is_not_pruned_unless_it_was_started_so(lab, sampler, stored_by):
     lab.cli(
-        "sweep", "--cpu-slots", 1, "--direction", "min", "--sampler", "grid", "-p", "x=int(1,6)",
-        "--metric", "loss", *shell(script + "echo loss=-{trial_number}"),
+        "sweep", "--cpu-slots", 1, "--direction", "min", "--sampler", sampler, "-p", "x=int(1,6)",
+        "--trials", 5, "--metric", "loss", *shell(SLOW_STARTER),
     )  # fmt: skip
-    assert lab.study().best_value == -5  # the slow starter
+    if stored_by:
+        log = lab.folder / "events.jsonl"
+        log.write_text(log.read_text().replace('"format=2"', '"as=agent"'))
+    lab.cli("resume", "--trials", 6)
+    assert lab.study().best_value == (-4 if stored_by else -5)
 
 
 def test_the_run_shows_its_first_value_and_each_doubt_once(lab):
@@ -189,13 +194,12 @@ SLOW_TO_SAVE = """
 """
 
 
-@pytest.mark.parametrize("pruner", [[], ["--pruner", "median"]])
-def test_a_pruned_command_is_ended_with_its_grace(lab, pruner):
+def test_a_pruned_command_is_ended_with_its_grace(lab):
     lab.write(SLOW_TO_SAVE, "slow.py", prelude="")
     script = f"if [ {{trial_number}} = 5 ]; then {PYTHON} slow.py; fi; echo loss=1; echo loss=1"
     lab.cli(
         "sweep", "--cpu-slots", 1, "--direction", "min", "--trials", 7, "-p", "x=choice(1)",
-        "--metric", "loss", "--grace", 60, *pruner, *shell(script),
+        "--metric", "loss", "--grace", 60, "--pruner", "median", *shell(script),
     )  # fmt: skip
     assert [t["state"] for t in lab.trials()] == [*["COMPLETE"] * 5, "PRUNED", "COMPLETE"]
     assert "saved" in lab.log(5, "output.log")
@@ -208,7 +212,7 @@ def test_a_pruned_command_that_ignores_term_is_killed(lab):
     )
     lab.cli(
         "sweep", "--cpu-slots", 1, "--direction", "min", "--trials", 6, "-p", "x=choice(1)",
-        "--metric", "loss", "--grace", 0.2, *shell(script),
+        "--metric", "loss", "--grace", 0.2, "--pruner", "median", *shell(script),
     )  # fmt: skip
     assert lab.trials()[5]["state"] == "PRUNED"
     assert not lab.processes()
@@ -307,18 +311,19 @@ def test_a_missing_goal_is_to_minimize_and_priors_reach_the_command(lab):
 
 
 @pytest.mark.parametrize(
-    ("script", "command", "stored", "arguments"),
+    ("script", "command", "mark", "arguments"),
     [
-        ("import wandb", ["${args}"], False, ["--a={'b': 1}"]),
-        ("add_argument('--a.b')", ["${args}"], False, ["--a.b=1"]),
-        ("import hydra", ["${args_no_hyphens}"], False, ["a.b=1"]),
-        ("import wandb", ["${args}"], True, ["--a.b=1"]),
-        ("import trainer", [], False, []),
-        ("import trainer", [], True, ["--a.b=1"]),
-        ("wandb.config.update(args)", [], False, ["--a.b=1"]),
+        ("import wandb", ["${args}"], "format=2", ["--a={'b': 1}"]),
+        ("add_argument('--a.b')", ["${args}"], "format=2", ["--a.b=1"]),
+        ("import hydra", ["${args_no_hyphens}"], "format=2", ["a.b=1"]),
+        ("import wandb", ["${args}"], "", ["--a.b=1"]),
+        ("import trainer", [], "as=agent", []),
+        ("import trainer", [], "", ["--a.b=1"]),
+        ("wandb.config.update(args)", [], "as=agent", ["--a.b=1"]),
+        ("wandb.config.update(args)", [], "format=2", []),
     ],
 )
-def test_a_script_gets_its_arguments_as_it_takes_them(tmp_path, script, command, stored, arguments):
+def test_a_script_gets_its_arguments_as_it_takes_them(tmp_path, script, command, mark, arguments):
     (tmp_path / "train.py").write_text(script)
     (tmp_path / "trainer.py").write_text("lr = wandb.config.lr")
     space = {
@@ -326,14 +331,24 @@ def test_a_script_gets_its_arguments_as_it_takes_them(tmp_path, script, command,
         "parameters": {"a": {"parameters": {"b": {"value": 1}}}},
     }
     args = SweepRequest((), (), json.dumps(space), ()).to_args()
-    request = SweepRequest.from_args([arg for arg in args if not stored or arg != "as=agent"])
+    request = SweepRequest.from_args([*args[:-2], *mark.split(), "--"])
     file = request.space_file("space")
     line = plan_delivery(request, file, request.searched(file)).command_line
     assert line.fill({"a.b": Value(1, "1")}, {})[2:] == arguments
 
 
+@pytest.mark.parametrize(
+    ("mark", "given", "strict"),
+    [([], "", False), ([], "strict: true", True), (["as=agent"], "", True)],
+)
+def test_early_terminate_stays_as_strict_as_it_was_started(mark, given, strict):
+    text = f"early_terminate: {{type: hyperband, min_iter: 2, {given}}}"
+    request = SweepRequest.from_args([f"space={text}", *mark, "--"])
+    assert SweepRequest.from_args(request.to_args()).space_file("s").brackets.strict == strict
+
+
 def test_a_trial_that_never_got_its_parameters_fails(lab):
-    lab.write("print('loss=1') or False and wandb.config.x", "train.py", prelude="")
+    lab.write("print('loss=1')", "train.py", prelude="")
     space = {"command": [PYTHON, "train.py"], "parameters": {"x": {"value": 1}}, "run_cap": 1}
     job = lab.cli(*SWEEP, "--metric", "loss", "--space", "-", stdin=json.dumps(space), status=1)
     assert "never called wandb.init" in job.err
@@ -385,6 +400,22 @@ def test_two_torchrun_trials_run_side_by_side_and_rank_0_reports(lab):
     )  # fmt: skip
     results = {t.params["x"]: (t.value, t.intermediate_values) for t in lab.study().trials}
     assert results == {1: (2, {0: 2}), 2: (4, {0: 4})}
+
+
+@pytest.mark.frameworks
+@needs("accelerate")
+def test_accelerate_launch_keeps_the_trials_port_and_gpus(lab):
+    lab.machine(2)
+    (lab.path / "config.yaml").write_text(
+        "{distributed_type: MULTI_GPU, num_processes: 2, gpu_ids: '6,7', main_process_port: 29511}"
+    )
+    note = 'echo "$1 $MASTER_PORT $CUDA_VISIBLE_DEVICES" >> seen'
+    (lab.path / "note.sh").write_text(note)
+    launch = f"{PYTHON} -m accelerate.commands.launch --config_file config.yaml --no_python"
+    job = f"sh note.sh N; {launch} sh note.sh N\n"
+    lab.cli("queue", "--gpus", 2, "-", stdin=job.replace("N", "a") + job.replace("N", "b"))
+    seen = (lab.path / "seen").read_text().splitlines()
+    assert len(seen) == 6 and len(set(seen)) == 2
 
 
 @pytest.mark.slow

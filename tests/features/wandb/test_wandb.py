@@ -117,6 +117,25 @@ def test_each_way_to_give_the_metric(lab, sweep):
     assert "several wandb runs" in job.err and "not the 7 printed last" in job.err
 
 
+def test_a_script_sees_its_sweep_and_must_read_its_config(lab, sweep):
+    script = """
+        import os, sys, wandb
+        run = wandb.init(id="x", project="birds", config={"lr": 9})
+        wandb.config.update({"epochs": 3})
+        assert run.id == os.environ["WANDB_RUN_ID"] and os.environ["WANDB_SWEEP_ID"]
+        assert run.project == "birds" and run.settings.sweep_id is None  # what the server gets
+        is_forgetful = sys.argv[1] == "2"
+        wandb.log({"loss": wandb.config["lr"] if run.sweep_id and not is_forgetful else 9})
+    """
+    space = grid("loss", lr={"values": [1, 2, 3]})
+    space["command"] = ["${interpreter}", "${program}", "{trial_number}"]
+    sweep(space, script, "--cpu-slots", 2)
+    *good, forgetful = lab.trials()
+    assert [trial["values"] for trial in good] == [[trial["params"]["lr"]] for trial in good]
+    assert forgetful["state"] == "FAIL" and "never read wandb.config" in forgetful["message"]
+    assert len({path.name.rpartition("-")[2] for path in lab.path.glob("wandb/offline-*")}) == 3
+
+
 WAITS_IF_POOR = """
     import os, time, wandb
     is_poor = len(os.listdir("trials")) > 1

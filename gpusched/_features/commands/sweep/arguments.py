@@ -5,24 +5,26 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
+from gpusched._features.commands.sweep import stored
 from gpusched._features.commands.sweep.command_line import (
     CommandLine,
     check_runnable,
     expand_fixed_macros,
     interpreter,
 )
+from gpusched._features.commands.sweep.dotted_names import takes_dotted_names, text_of_scripts
 from gpusched._features.commands.sweep.request import SweepRequest
-from gpusched._features.commands.sweep.space import Parameter
+from gpusched._features.commands.sweep.space import Choice, Parameter
 from gpusched._features.commands.sweep.space_file import SpaceFile
-from gpusched._features.wandb.environment import WandbSetup
-from gpusched._features.wandb.scripts import reads_config, takes_dotted_names, text_of_scripts
 from gpusched._model.errors import SetupError
 
 
 @dataclass
 class Delivery:
     command_line: CommandLine
-    wandb: WandbSetup
+    gives_config: bool  # the parameters are in `wandb.config`
+    needs_config: bool = False  # and the command has no other way to get them
+    defaults: dict[str, str] = field(default_factory=dict)  # for variables that are not set
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -41,26 +43,18 @@ def plan_delivery(
     unused, has_file = line.unused(), request.space is not None
     names_none = len(unused) == len(parameters)
     # Beside `--head-lr {lr}`, the script's own config.lr would be another quantity.
-    gives_config = request.as_agent and (has_file or names_none)
-    variables = {"WANDB_MODE": "offline", **space.variables} if gives_config and has_file else {}
-    plan = Delivery(line, WandbSetup(gives_config, defaults=variables))
-    scripts = text_of_scripts(words) if gives_config and has_file else ""
-    if names_none and not request.command and reads_config(scripts):
-        plan.wandb = replace(plan.wandb, needs_config=True)
-        plan.notes.append("The command has no ${args}, so only wandb.config has the parameters.")
-    elif names_none:
+    plan = Delivery(line, stored.had_config(request.format) and (has_file or names_none))
+    if plan.gives_config and has_file:
+        plan.defaults = {"WANDB_MODE": "offline", **space.variables}
+    if names_none and (request.command or stored.appended_parameters(words, request.format)):
         plan.command_line = replace(line, words=(*words, "${args}"))
-        if not request.command:
-            plan.warnings.append(
-                "The space file's command has no ${args}, and no script of it was seen to read "
-                "wandb.config, so the parameters are appended as --name=value."
-            )
+    elif names_none:
+        plan.needs_config = True
+        plan.notes.append("The command has no ${args}, so only wandb.config has the parameters.")
     elif unused:
-        names = ", ".join(f"{{{name}}}" for name in unused)
-        end = "only wandb.config has it" if reads_config(scripts) else "will not get it"
-        plan.warnings.append(f"The command has no {names}, and so {end}.")
-    elif gives_config and not request.command and line.lists_parameters():
-        _plan_groups(plan, scripts, [p for p in parameters if len(p.path) > 1])
+        _plan_unnamed(plan, [p for p in parameters if p.name in unused], request.format)
+    elif plan.gives_config and not request.command and line.lists_parameters():
+        _plan_groups(plan, [p for p in parameters if len(p.path) > 1])
     return plan
 
 
@@ -77,10 +71,31 @@ def gets_whole_groups(
     return False
 
 
-def _plan_groups(plan: Delivery, scripts: str, nested: Sequence[Parameter]) -> None:
+def _plan_unnamed(plan: Delivery, unnamed: Sequence[Parameter], stored_format: int) -> None:
+    """For a command that names some of the parameters. The others must not be searched in vain."""
+    names = ", ".join(f"{{{parameter.name}}}" for parameter in unnamed)
+    is_searched = any(not _is_constant(parameter) for parameter in unnamed)
+    is_checked = is_searched and stored_format == stored.FORMAT
+    if plan.gives_config:
+        plan.needs_config = is_checked
+        plan.notes.append(f"The command has no {names}, and so only wandb.config has it.")
+    elif is_checked:
+        raise SetupError(
+            f"The command has no {names}, and so will not get it. Name it there, or leave out "
+            "its -p. If the command names no parameter at all, each is appended as --NAME=VALUE."
+        )
+    else:
+        plan.warnings.append(f"The command has no {names}, and so will not get it.")
+
+
+def _is_constant(parameter: Parameter) -> bool:
+    return isinstance(parameter.distribution, Choice) and len(parameter.distribution.options) == 1
+
+
+def _plan_groups(plan: Delivery, nested: Sequence[Parameter]) -> None:
     if not nested:
         return
-    first = nested[0]
+    first, scripts = nested[0], text_of_scripts(plan.command_line.words)
     for_hydra = any(word.endswith("_hydra}") for word in plan.command_line.words)
     if for_hydra or takes_dotted_names(scripts, (parameter.name for parameter in nested)):
         text = f"The script takes dotted names, so it gets {first.name}=VALUE and the like."
@@ -91,5 +106,4 @@ def _plan_groups(plan: Delivery, scripts: str, nested: Sequence[Parameter]) -> N
         f"As under W&B, the group {first.path[0]} is one argument, a Python dictionary. For an "
         f"argument of its own, name a parameter {first.name} instead of nesting it."
     )
-    is_read = reads_config(scripts) or all(f"--{p.path[0]}" in scripts for p in nested)
-    (plan.notes if is_read else plan.warnings).append(text)
+    plan.notes.append(text)

@@ -65,7 +65,7 @@ def continue_in_folder(typed: Invocation, session: CommandSession) -> SweepReque
     if (first := run.invocation) is None or first.command != "sweep":
         return None
     old = current_request(root, first)
-    new = replace(new, as_agent=old.as_agent)
+    new = replace(new, format=old.format)
     if new == old or (new.command, new.metrics, typed.cwd) != (old.command, old.metrics, first.cwd):
         return None
     hide = Secrets(os.environ).hide_in_data

@@ -10,8 +10,8 @@ from gpusched._features.commands.sweep.priors import Beta, Normal, Prior, Weight
 from gpusched._features.commands.sweep.space import (
     Choice,
     Distribution,
-    Doubts,
     Parameter,
+    Problems,
     Range,
     Rounded,
     Value,
@@ -137,27 +137,27 @@ def _uniform(kind: str, entry: dict[str, Any]) -> Distribution:
     return make_range(low, high, log=True) if unit == 1 and low >= 1 else Rounded(span, unit)
 
 
-def doubts_on_entry(entry: dict[str, Any], parameter: Parameter) -> Doubts:
-    kind, doubts = _kind(entry), Doubts()
+def problems_of_entry(entry: dict[str, Any], parameter: Parameter) -> Problems:
+    kind, problems = _kind(entry), Problems()
     span = parameter.distribution
     if parameter.prior and isinstance(span, Range) and span.low == span.high:
-        doubts.faults.append(f"every value is {span.low}; give a smaller q")
+        problems.errors.append(f"every value is {span.low}; give a smaller q")
     if kind == "log_normal" and 0 < (mu := number(entry.get("mu", 0))) < 0.1:
-        doubts.warnings.append(
+        problems.warnings.append(
             f"mu of {kind} is a natural logarithm, so its values lie around {math.exp(mu):.4g}; "
             f"for values around {mu}, write mu: {math.log(mu):.4g}"
         )
     if "min" not in entry:
-        return doubts
+        return problems
     low, high = (number(entry[end]) for end in _ENDS)
     if "distribution" not in entry and kind == "int_uniform" and (low, high) in ((0, 1), (-1, 1)):
-        doubts.warnings.append(
+        problems.warnings.append(
             f"whole ends give whole numbers only; for all between them, write {low}.0 and {high}.0"
         )
     span = _span(kind.removeprefix("q_").removeprefix("int_"), low, high)
     if kind.endswith("log_uniform") and low >= 0:
         looks_like_values = 0 < low <= 0.1 or high < 1 or high > 25
-        (doubts.faults if looks_like_values else doubts.warnings).append(
+        (problems.errors if looks_like_values else problems.warnings).append(
             f"the ends of {kind} are natural logarithms, so its values run from {span.low:.6g} to "
             f"{span.high:.6g}; for values from {low} to {high}, write {kind}_values"
         )
@@ -166,10 +166,10 @@ def doubts_on_entry(entry: dict[str, Any], parameter: Parameter) -> Doubts:
         least, most = round(span.low / unit), round(span.high / unit)
         if least == most:
             only = multiple(least, unit)
-            doubts.faults.append(f"with q of {unit} every value is {only}; give a smaller q")
+            problems.errors.append(f"with q of {unit} every value is {only}; give a smaller q")
         elif least == 0 and span.log:
-            doubts.warnings.append(f"with q of {unit}, values below {unit / 2:g} become 0")
-    return doubts
+            problems.warnings.append(f"with q of {unit}, values below {unit / 2:g} become 0")
+    return problems
 
 
 def _span(kind: str, low: float, high: float) -> Range:

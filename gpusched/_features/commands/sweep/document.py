@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from gpusched._features.commands.sweep.space import Doubts, doubts_on_list, typography_in
+from gpusched._features.commands.sweep.space import Problems, typography_in, warnings_on_list
 
 _MOST_NODES = 100_000
 _MOST_CHARACTERS = 4_000_000
@@ -47,16 +47,16 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor(_TAG + "float", _Loader.real)
 
 
-def load_document(text: str, doubts: Doubts, verbatim: Collection[str] = ()) -> Any:
+def load_document(text: str, problems: Problems, verbatim: Collection[str] = ()) -> Any:
     """Under the top-level keys in `verbatim`, YAML's scalars stay the text that was typed."""
     try:
         text = _with_plain_spaces(text)
         try:
             document = json.loads(text, object_pairs_hook=_without_repeats, parse_float=_float)
         except json.JSONDecodeError:
-            return _load_yaml(text, doubts, verbatim)
-        with suppress(yaml.YAMLError):  # for the doubts: YAML reads most JSON, but not its tabs
-            _load_yaml(text.replace("\t", " "), doubts, verbatim)
+            return _load_yaml(text, problems, verbatim)
+        with suppress(yaml.YAMLError):  # for the problems: YAML reads most JSON, but not its tabs
+            _load_yaml(text.replace("\t", " "), problems, verbatim)
         return document
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
@@ -93,7 +93,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _load_yaml(text: str, doubts: Doubts, verbatim: Collection[str]) -> Any:
+def _load_yaml(text: str, problems: Problems, verbatim: Collection[str]) -> Any:
     loader = _Loader(text)
     if (root := loader.get_single_node()) is None:
         return None
@@ -119,13 +119,13 @@ def _load_yaml(text: str, doubts: Doubts, verbatim: Collection[str]) -> Any:
     try:
         pairs = [pair for mapping in mappings for pair in mapping.value]
         for key, value in sorted(pairs, key=lambda pair: pair[0].start_mark.index):
-            _note_doubts(loader, key, value, doubts)
+            _note_problems(loader, key, value, problems)
         return loader.construct_document(root)
     except LookupError:
         raise ValueError("a value does not fit its tag") from None
 
 
-def _note_doubts(loader: _Loader, key: yaml.Node, value: yaml.Node, doubts: Doubts) -> None:
+def _note_problems(loader: _Loader, key: yaml.Node, value: yaml.Node, problems: Problems) -> None:
     if key.value in ("name", "description", "project", "entity") and not key.start_mark.column:
         return
     items = value.value if isinstance(value, yaml.SequenceNode) else [value]
@@ -134,13 +134,13 @@ def _note_doubts(loader: _Loader, key: yaml.Node, value: yaml.Node, doubts: Doub
         if isinstance(node, yaml.ScalarNode) and not node.style:
             words = re.split(r"[ =]", node.value) if key.value == "command" else [node.value]
             faults = [fault for word in words for fault in typography_in(word)]
-            doubts.add(Doubts(faults), f"line {node.start_mark.line + 1}")
+            problems.add(Problems(faults), f"line {node.start_mark.line + 1}")
     if key.value in ("value", "values"):
         typed = [f'"{node.value}"' if node.style else node.value for node in scalars]
-        found = Doubts(_misread(typed, [loader.construct_object(node) for node in scalars]))
+        found = Problems(_misread(typed, [loader.construct_object(node) for node in scalars]))
         if key.value == "values" and len(scalars) == len(items):
-            found.warnings = doubts_on_list(typed)
-        doubts.add(found, f"line {key.start_mark.line + 1}")
+            found.warnings = warnings_on_list(typed)
+        problems.add(found, f"line {key.start_mark.line + 1}")
 
 
 def _misread(typed: list[str], values: list[Any]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import optuna
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,6 @@ class Brackets:
 
 def _rank(value: float) -> float:
     return math.inf if math.isnan(value) else value
-
-
-class MedianBeforeTheEnd(optuna.pruners.MedianPruner):
-    """Optuna's default, but a command that has printed its last value may save its model."""
-
-    def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
-        step = trial.last_step or 0
-        complete = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,))
-        has_more = any(step < (other.last_step or 0) for other in complete)
-        return has_more and super().prune(study, trial)
 
 
 class EarlyTerminateBrackets(optuna.pruners.BasePruner):

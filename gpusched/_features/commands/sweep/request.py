@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpusched._features.commands.sweep import stored
 from gpusched._features.commands.sweep.space import Parameter, parse_parameter
 from gpusched._features.commands.sweep.space_file import SpaceFile, parse_space_file
 from gpusched._model.errors import SetupError
-
-_AS_AGENT = "as=agent"
 
 
 @dataclass(frozen=True)
@@ -19,14 +18,14 @@ class SweepRequest:
     metrics: Sequence[str]
     space: str | None
     command: Sequence[str]
-    as_agent: bool = True  # not in runs stored before space files were read as W&B's agent does
+    format: int = stored.FORMAT
 
     def to_args(self) -> tuple[str, ...]:
         return (
             *(f"param={text}" for text in self.parameters),
             *(f"metric={text}" for text in self.metrics),
             *([] if self.space is None else [f"space={self.space}"]),
-            *([_AS_AGENT] if self.as_agent else []),
+            *stored.MARKS[self.format],
             "--",
             *self.command,
         )
@@ -39,13 +38,13 @@ class SweepRequest:
             [text for key, text in pairs if key == kind] for kind in ("param", "metric", "space")
         )
         space = spaces[0] if spaces else None
-        return cls(parameters, metrics, space, args[end + 1 :], _AS_AGENT in args[:end])
+        return cls(parameters, metrics, space, args[end + 1 :], stored.format_of(args[:end]))
 
     def space_file(self, name: str) -> SpaceFile:
         """An empty one if none was given."""
         if self.space is None:
             return SpaceFile()
-        return parse_space_file(self.space, name, strict=self.as_agent)
+        return stored.space_as_started(parse_space_file(self.space, name), self.space, self.format)
 
     def searched(self, space: SpaceFile) -> tuple[Parameter, ...]:
         """The file's parameters, with those of `-p` laid over them."""

@@ -9,11 +9,12 @@ import optuna
 from gpusched._api.session import use_session
 from gpusched._features.commands.gpu_choice import check_own_gpus
 from gpusched._features.commands.gpu_masks import masks_in_command
-from gpusched._features.commands.objective import SweptCommand
+from gpusched._features.commands.objective import SweptCommand, Tracker
 from gpusched._features.commands.search import run_commands
+from gpusched._features.commands.sweep import stored
 from gpusched._features.commands.sweep.arguments import plan_delivery
 from gpusched._features.commands.sweep.continuing import continue_in_folder, current_request
-from gpusched._features.commands.sweep.pruners import EarlyTerminateBrackets, MedianBeforeTheEnd
+from gpusched._features.commands.sweep.pruners import EarlyTerminateBrackets
 from gpusched._features.commands.sweep.request import SweepRequest as SweepRequest
 from gpusched._features.commands.sweep.samplers import GridSampler, with_priors
 from gpusched._features.commands.sweep.space import grid_of
@@ -38,14 +39,14 @@ def check_sweep(typed: Invocation, session: CommandSession) -> "_Sweep":
     return _Sweep(request, str(typed.script), session)
 
 
-def run_sweep(typed: Invocation, session: CommandSession) -> None:
+def run_sweep(typed: Invocation, session: CommandSession, tracker: type[Tracker]) -> None:
     sweep = check_sweep(typed, session)
     if not session.settings.resume and (request := continue_in_folder(typed, session)):
         sweep = _Sweep(request, str(typed.script), session)
         sweep.trials_before = session.root.summary().calls[-1].new_trials if session.root else 0
     session.check_early()
     use_session(session)
-    sweep.run()
+    sweep.run(tracker)
 
 
 class _Sweep:
@@ -53,6 +54,7 @@ class _Sweep:
 
     def __init__(self, request: SweepRequest, name: str, session: CommandSession) -> None:
         self._session, self._has_file = session, request.space is not None
+        self._format = request.format
         self._space = space = request.space_file(name)
         self.trials_before = 0  # those that the default budget comes on top of
         self._notes: list[str] = []
@@ -112,7 +114,7 @@ class _Sweep:
             "The space file has no metric, so trials succeed by their exit status. None is best."
         )
 
-    def run(self) -> None:
+    def run(self, tracker: type[Tracker]) -> None:
         line, session = self._delivery.command_line, self._session
         masks = masks_in_command(line.words)
         check_own_gpus(((mask, " ".join(line.words)) for mask in masks), session)
@@ -122,7 +124,7 @@ class _Sweep:
         if not session.settings.resume:
             say(self._notes)
         objective = SweptCommand(
-            line, self._metrics, session.settings.grace, self._delivery.wandb, self._by_exit_status
+            self._delivery, self._metrics, session.settings.grace, tracker, self._by_exit_status
         )
         kind: RunKind = "unranked" if self._by_exit_status else "search"
         run_commands(study, objective, kind, session, callbacks=[self._stop_at_target], **budget)
@@ -135,15 +137,14 @@ class _Sweep:
             keywords["sampler"] = GridSampler(self._grid)
         if space.brackets:
             keywords.setdefault("pruner", EarlyTerminateBrackets(space.brackets))
-        runs_in_full = self._has_file or self._grid  # a grid is there to compare every point
-        default = optuna.pruners.NopPruner() if runs_in_full else MedianBeforeTheEnd()
+        default = stored.default_pruner(self._format, self._has_file, bool(self._grid))
         keywords.setdefault("pruner", default)
         if session.settings.resume and session.root and (calls := session.root.summary().calls):
             keywords["study_name"] = calls[0].started.study_name
         study = optuna.create_study(**session.redirected(keywords))
         if directions_of(study) != self._flags.direction:
-            stored = " and ".join(directions_of(study))
-            raise SetupError(f"The direction differs from the stored study, which is to {stored}.")
+            kept = " and ".join(directions_of(study))
+            raise SetupError(f"The direction differs from the stored study, which is to {kept}.")
         if self._by_exit_status:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)

@@ -177,14 +177,14 @@ _ROUGH_NUMBER = r"[+-]?[\d.]+(?:e[+-]?\d+)?"
 
 
 @dataclass
-class Doubts:
-    """On values that are valid, but would not reach the command as their author meant them."""
+class Problems:
+    """What is wrong with values that are valid, but are surely or probably not as meant."""
 
-    faults: list[str] = field(default_factory=list)  # a new run is refused; a stored one resumes
+    errors: list[str] = field(default_factory=list)  # a new run is refused; a stored one resumes
     warnings: list[str] = field(default_factory=list)
 
-    def add(self, other: "Doubts", where: str) -> None:
-        self.faults += [f"{where}: {text}" for text in other.faults]
+    def add(self, other: "Problems", where: str) -> None:
+        self.errors += [f"{where}: {text}" for text in other.errors]
         self.warnings += [f"{where}: {text}" for text in other.warnings]
 
 
@@ -199,7 +199,7 @@ def typography_in(unquoted: str) -> list[str]:
     return []
 
 
-def doubts_on_list(typed: Sequence[str]) -> list[str]:
+def warnings_on_list(typed: Sequence[str]) -> list[str]:
     """Warnings about the values to choose from, each with its quotes."""
     repeated = [text for text, count in Counter(typed).items() if count > 1]
     warnings = [f"{shorten(text, 60)} is listed twice, and counts once" for text in repeated[:3]]
@@ -213,20 +213,22 @@ def doubts_on_list(typed: Sequence[str]) -> list[str]:
     return warnings
 
 
-def doubts_on_parameter(text: str) -> Doubts:
+def problems_of_parameter(text: str) -> Problems:
     """For a text that `parse_parameter` has taken."""
     distribution = parse_parameter(text).distribution
     inside = text.partition("=")[2].partition("(")[2].rpartition(")")[0]
     items = _items(inside)
     if isinstance(distribution, Range):
         if distribution.low == distribution.high != number(items[1].text):
-            return Doubts([f"the step exceeds the range, so every value is {distribution.low}"])
-        return Doubts()
+            return Problems([f"the step exceeds the range, so every value is {distribution.low}"])
+        return Problems()
     typed = [
         f'"{item.text}"' if re.search(f"[\"']{re.escape(item.text)}[\"']", inside) else item.text
         for item in items
     ]
-    return Doubts([fault for item in typed for fault in typography_in(item)], doubts_on_list(typed))
+    return Problems(
+        [fault for item in typed for fault in typography_in(item)], warnings_on_list(typed)
+    )
 
 
 def _distribution(text: str) -> Distribution:

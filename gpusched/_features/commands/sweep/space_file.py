@@ -7,15 +7,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpusched._features.commands.sweep.distributions import doubts_on_entry, mapping, read_parameter
+from gpusched._features.commands.sweep.distributions import (
+    mapping,
+    problems_of_entry,
+    read_parameter,
+)
 from gpusched._features.commands.sweep.document import load_document
 from gpusched._features.commands.sweep.pruners import Brackets
 from gpusched._features.commands.sweep.space import (
-    Doubts,
     Parameter,
+    Problems,
     checked_name,
-    doubts_on_parameter,
     number,
+    problems_of_parameter,
     whole,
 )
 from gpusched._model.errors import SetupError
@@ -53,31 +57,30 @@ class SpaceFile:
     brackets: Brackets | None = None
     variables: dict[str, str] = field(default_factory=dict)  # for wandb
     unused: tuple[str, ...] = ()
-    doubts: Doubts = field(default_factory=Doubts)
+    problems: Problems = field(default_factory=Problems)
 
 
-def parse_space_file(text: str, name: str, strict: bool = True) -> SpaceFile:
-    """`strict` is the default of `early_terminate`'s key."""
-    doubts = Doubts()
+def parse_space_file(text: str, name: str) -> SpaceFile:
+    problems = Problems()
     try:
-        document = load_document(text, doubts, verbatim=("program", "command"))
+        document = load_document(text, problems, verbatim=("program", "command"))
         if "\ufffd" in json.dumps(document, ensure_ascii=False):
             raise ValueError("it is not UTF-8; save it as UTF-8")
-        return _space_file(mapping(document, (*_KEYS, *_VARIABLES, *_LABELS)), doubts, strict)
+        return _space_file(mapping(document, (*_KEYS, *_VARIABLES, *_LABELS)), problems)
     except (ValueError, OverflowError, RecursionError) as reason:
-        cause = next((fault for fault in doubts.faults if not fault.isascii()), reason)
+        cause = next((fault for fault in problems.errors if not fault.isascii()), reason)
         raise SetupError(f"The space file {name}: {cause}.") from None
 
 
 def warnings_on_space(parameters: Sequence[str], space: SpaceFile, resume: bool) -> list[str]:
     """Refuses a space that is surely not what was meant, unless it is that of a stored run."""
-    doubts = Doubts()
-    doubts.add(space.doubts, "The space file")
+    problems = Problems()
+    problems.add(space.problems, "The space file")
     for text in parameters:
-        doubts.add(doubts_on_parameter(text), f"-p {shorten(text, 200)!r}")
-    if doubts.faults and not resume:
-        raise SetupError(f"{doubts.faults[0]}.")
-    return [f"{text}." for text in (*doubts.faults, *doubts.warnings)[:20]]
+        problems.add(problems_of_parameter(text), f"-p {shorten(text, 200)!r}")
+    if problems.errors and not resume:
+        raise SetupError(f"{problems.errors[0]}.")
+    return [f"{text}." for text in (*problems.errors, *problems.warnings)[:20]]
 
 
 @contextmanager
@@ -88,11 +91,11 @@ def _under(key: str) -> Iterator[None]:
         raise ValueError(f"{key}: {reason}".rstrip(".")) from None
 
 
-def _space_file(document: dict[str, Any], doubts: Doubts, strict: bool) -> SpaceFile:
+def _space_file(document: dict[str, Any], problems: Problems) -> SpaceFile:
     given = {key: value for key, value in document.items() if value is not None}
-    space = SpaceFile(unused=tuple(key for key in _LABELS if key in given), doubts=doubts)
+    space = SpaceFile(unused=tuple(key for key in _LABELS if key in given), problems=problems)
     with _under("parameters"):
-        space.parameters = list(_parameters(given.get("parameters", {}), (), doubts))
+        space.parameters = list(_parameters(given.get("parameters", {}), (), problems))
     if "program" in given:
         with _under("program"):
             space.program, space.command = _word(given["program"]), _DEFAULT_COMMAND
@@ -121,9 +124,7 @@ def _space_file(document: dict[str, Any], doubts: Doubts, strict: bool) -> Space
     if "early_terminate" in given:
         with _under("early_terminate"):
             known = ("type", "min_iter", "max_iter", "s", "eta", "strict")
-            space.brackets = _brackets(
-                {"strict": strict} | mapping(given["early_terminate"], known)
-            )
+            space.brackets = _brackets(mapping(given["early_terminate"], known))
     return space
 
 
@@ -156,7 +157,7 @@ def _read_metric(given: dict[str, Any], space: SpaceFile) -> None:
 def _brackets(given: dict[str, Any]) -> Brackets:
     if str(given.get("type")).lower() != "hyperband":
         raise ValueError(f"its type must be hyperband, not {given.get('type')}")
-    eta, strict = number(given.get("eta", 3)), given["strict"]
+    eta, strict = number(given.get("eta", 3)), given.get("strict", True)
     if eta <= 1 or not isinstance(strict, bool):
         raise ValueError("eta must be above 1" if eta <= 1 else "strict must be true or false")
     if "max_iter" in given and "s" in given:
@@ -173,7 +174,7 @@ def _brackets(given: dict[str, Any]) -> Brackets:
     return Brackets(tuple(sorted(counts)), eta, strict)
 
 
-def _parameters(given: Any, path: tuple[str, ...], doubts: Doubts) -> Iterator[Parameter]:
+def _parameters(given: Any, path: tuple[str, ...], problems: Problems) -> Iterator[Parameter]:
     if not isinstance(given, dict):
         raise ValueError("it must hold each parameter under its name")
     for name, entry in given.items():
@@ -184,7 +185,7 @@ def _parameters(given: Any, path: tuple[str, ...], doubts: Doubts) -> Iterator[P
             if not isinstance(entry, dict):
                 raise ValueError("it needs value, values, or min and max")
             if "parameters" in entry:
-                yield from _parameters(mapping(entry, ("parameters",))["parameters"], own, doubts)
+                yield from _parameters(mapping(entry, ("parameters",))["parameters"], own, problems)
             else:
                 yield (parameter := read_parameter(own, entry))
-                doubts.add(doubts_on_entry(entry, parameter), parameter.name)
+                problems.add(problems_of_entry(entry, parameter), parameter.name)

@@ -1,4 +1,7 @@
-"""What the text of a command's scripts tells of how they take their parameters."""
+"""Tells from a command's scripts whether they take nested parameters as `--group.name=VALUE`.
+
+W&B's agent passes a group as one dictionary, which such a script refuses or, worse, ignores.
+"""
 
 import os
 import re
@@ -8,7 +11,6 @@ from pathlib import Path
 
 from gpusched._record.sources import LARGEST_SOURCE, named_in, with_imported
 
-_CONFIG_IS_READ = re.compile(r"\.config\b(?!\.update\b)")
 _DOTTED_PARSERS = re.compile(
     r"^\s*(?:import|from) +(?:hydra|tyro|draccus|pyrallis|ml_collections|jsonargparse)\b"
     r"|\b(?:LightningCLI|from_cli|from_dotlist|merge_with_cli|merge_with_dotlist)\("
@@ -27,10 +29,5 @@ def text_of_scripts(command: Sequence[str]) -> str:
     return "\n".join(texts)
 
 
-def reads_config(text: str) -> bool:
-    return "wandb" in text.lower() and bool(_CONFIG_IS_READ.search(text))
-
-
 def takes_dotted_names(text: str, nested_names: Iterable[str]) -> bool:
-    """Such a script could not read the Python dictionary that W&B passes for a group."""
     return bool(_DOTTED_PARSERS.search(text)) or any(f"--{name}" in text for name in nested_names)
