@@ -30,6 +30,7 @@ from gpusched._devices.discovery import Devices, discover
 from gpusched._devices.probe import Probe
 from gpusched._engine.attempt import Attempt
 from gpusched._engine.environment import Environments
+from gpusched._engine.isolation import Isolation
 from gpusched._engine.mailbox import Mailbox, SerialThread
 from gpusched._engine.pool import Pool
 from gpusched._engine.scheduler import Ending, Scheduler, failed_because
@@ -182,12 +183,14 @@ class Execution:
         )
         pool = Pool(devices, settings, self._probe, self._nvml_thread, recorder)
         threads = self.study_thread, self._disk_thread
+        isolation = Isolation(recorder, pool.changed)
         given = Parts(settings, recorder, pool, self.study, source, *threads)
         hooks = [*(make(given) for make in self._hook_makers), *hooks_for(given, self._artifacts)]
         environments = Environments(devices, recorder, _entry_script())
         launcher = Launcher(self._origin, environments.threads, recorder.write)
         parts = settings, recorder, pool, launcher, source, *threads, hooks
-        scheduler = self._scheduler = Scheduler(*parts, partial(Attempt, *parts, environments))
+        new_attempt = partial(Attempt, *parts, environments)
+        scheduler = self._scheduler = Scheduler(*parts, isolation, new_attempt)
         scheduler.failures_in_a_row = self._state.failures_in_a_row
         self.ending, spent = scheduler.ending, ""
         on_start()

@@ -54,6 +54,9 @@ class Attempt:
     ) -> None:
         self.number, self.index, self.grant = number, index, grant
         self.suspendable = False  # a hook sets it, and the trial then asks at each report
+        self.provisional = False  # a hook sets it, and its result counts only once it is accepted
+        self.read_results = False  # it has asked the study about other trials
+        self.records: set[str] = set()  # the records that it has set, known once it has ended
         self.variables: dict[str, str] = {}  # what hooks add to its environment
         self.process: Process | None = None
         self.ended = Ended(None)
@@ -128,8 +131,10 @@ class Attempt:
         self._launcher.learn(result.late_imports)
         for build in result.cpu_only:
             self._recorder.warn(cpu_only_warning(build))
+        for hook in self.hooks:
+            hook.on_result(self)
         in_time = result.at < min(self.process.deadline, self._halt.at if self._halt else math.inf)
-        if in_time and result.outcome.cause is None and not result.signalled:
+        if in_time and result.outcome.cause is None and not (result.signalled or self.provisional):
             outcome = self._without_secrets(result.outcome)
             self._recorder.write(ResultReceived(self.number, outcome))
 

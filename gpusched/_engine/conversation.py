@@ -37,6 +37,7 @@ MESSAGES_PER_SECOND = 2000
 BURST = 10_000
 MOST_METRICS = 1000
 _MOST_UNSTORED = 1000
+_ABOUT_RESULTS = (b"get_all_trials", b"get_best_trial")  # a call's pickle holds the method's name
 
 
 class Conversation:
@@ -158,7 +159,9 @@ class Conversation:
                     await pipe.send(Reply(not leaves, b""))
             case Result():
                 self._attempt.take_result(message)
-            case Call():
+            case Call(method, arguments):
+                asks = method == "storage" and any(name in arguments for name in _ABOUT_RESULTS)
+                self._attempt.read_results |= asks
                 await self._until_unstored(0)  # the pruner must see the latest report
                 await self._until_answered(pipe)
                 self._unanswered.add(pipe)

@@ -80,6 +80,21 @@ class Hook:
     async def on_failure(self, attempt: "Attempt") -> None:
         """It has failed, and its cause is about to be decided."""
 
+    def on_result(self, attempt: "Attempt") -> None:
+        """Its objective has ended. This is the last time to make it `provisional`."""
+
+    async def validate(self, attempt: "Attempt", outcome: Outcome) -> None:
+        """It is to be the trial's last, and its tree is dead. Cancelled if it is discarded.
+
+        This is the time to discard it, or to wait for other trials, through `Isolation`.
+        """
+
+    async def accept(self, attempt: "Attempt", outcome: Outcome) -> None:
+        """It is valid, and its result is about to be recorded. One attempt is here at a time."""
+
+    async def on_discard(self, attempt: "Attempt") -> None:
+        """It has been discarded, and its tree is dead. In a serial run, the next waits for this."""
+
     async def before_tell(self, number: int, outcome: Outcome) -> None:
         """The trial has had its last attempt. Waiting here lets the next `ask` go first."""
 

@@ -31,7 +31,7 @@ def next_request(number: int, past: Sequence[PastAttempt], settings: Settings) -
         if lacked_room(attempt) and free_attempts < _MOST_FREE_ATTEMPTS and not hopeless:
             request = Request(number, crowd=1) if free_attempts else _roomier(number, attempt)
             free_attempts += 1
-        elif attempt.outcome.cause not in ("gpu-lost", "resized"):
+        elif attempt.outcome.cause not in ("gpu-lost", "resized", "conflict"):
             own_failures += 1
     in_doubt = past[-1].usage and past[-1].usage.gpu_in_doubt
     return request if in_doubt or own_failures <= settings.retries else None

@@ -5,26 +5,26 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
-from msgspec.structs import replace
 
 from gpusched._engine import retry
 from gpusched._engine.attempt import Attempt
+from gpusched._engine.attempt_record import AttemptRecord
+from gpusched._engine.isolation import Isolation, Transaction
 from gpusched._engine.mailbox import SerialThread
 from gpusched._engine.pool import Pool
 from gpusched._engine.protocols import Hook, TrialSource
-from gpusched._model.devices import Usage
-from gpusched._model.errors import RunFailed, StorageFailed
-from gpusched._model.events import AttemptEnded, Notice, ResultReceived, Steered
-from gpusched._model.outcome import SUSPENDED, Cause, Outcome, Supply, failure, signal_name
+from gpusched._model.errors import RunFailed, StorageFailed, one_line
+from gpusched._model.events import Notice, ResultReceived, Steered
+from gpusched._model.outcome import Cause, Outcome, Supply, failure, signal_name
 from gpusched._model.settings import Settings
 from gpusched._model.units import show_duration
 from gpusched._placement.policy import POLICY_EVENTS, Grant, Request
 from gpusched._process.launcher import Launcher
-from gpusched._record.error_log import site_of
-from gpusched._record.recorder import Recorder, append_error
+from gpusched._record.recorder import Recorder
 
 _ASK_AGAIN_SECONDS = 0.05
 _SYNC_SECONDS = 1.0
@@ -62,6 +62,7 @@ class Scheduler:
         study_thread: SerialThread,
         disk_thread: SerialThread,
         hooks: Sequence[Hook],
+        isolation: Isolation,
         new_attempt: Callable[[int, int, Grant], Attempt],
     ) -> None:
         self.ending = Ending()
@@ -73,7 +74,8 @@ class Scheduler:
         self._launcher, self._hooks, self._new_attempt = launcher, hooks, new_attempt
         self._call = recorder.summary.calls[-1]
         self._began = time.monotonic() - self._call.elapsed
-        self._open_trials: set[int] = set()
+        self._isolation, self._open_trials = isolation, isolation.open_trials
+        self._accepting = anyio.Lock(fast_acquire=True)
         self._killed: set[int] = set()
         self._source_had_none = False  # when it was last asked for a trial
         self._attempts: dict[int, Attempt] = {}
@@ -194,7 +196,7 @@ class Scheduler:
             changed = self._pool.changed.next_notice()
             has_work = self._source.may_have_work(self._budget_left())
             spent = self.course.draining or not has_work
-            holding = spent or self.course.paused
+            holding = spent or self.course.paused or not self._isolation.admits(None)
             self._tell_demand(spent)
             grant = None if holding else self._pool.take(Request(), self._waiting)
             answer = await self._ask(grant) if grant else Supply.SPENT if spent else None
@@ -212,6 +214,9 @@ class Scheduler:
 
     def _tell_demand(self, spent: bool) -> None:
         to_come = 0 if spent or self._source_had_none else self._trials_to_come()
+        if self._isolation.more_to_come != (to_come != 0):
+            self._isolation.more_to_come = to_come != 0
+            self._isolation.notify()
         for hook in self._hooks:
             hook.on_demand(to_come)
 
@@ -257,20 +262,14 @@ class Scheduler:
     async def _trial(self, number: int, first: Grant) -> None:
         past: list[retry.PastAttempt] = []
         grant: Grant | None = first
-        if not self._recorder.summary.pool.issuperset(first.gpus):  # withdrawn during the `ask`
+        is_in_pool = self._recorder.summary.pool.issuperset(first.gpus)
+        if not (is_in_pool and self._isolation.admits(number)):  # that changed during the `ask`
             self._pool.give_back(first)
             grant = await self._wait_for_place(Request(number))
         while grant:
             attempt = self._new_attempt(number, len(past), grant)
-            outcome = await self._attempt(attempt)
-            usage = self._pool.usage_of(grant)
-            past.append(retry.PastAttempt(grant, outcome, usage))
-            request = retry.next_request(number, past, self._settings)
-            if request is None:
-                outcome = retry.as_recorded(outcome, self._settings)
-            await self._record_end(attempt, outcome, usage, final=request is None)
-            # No checkpoint from here to the `tell`, so that it is queued before the next `ask`.
-            self._pool.give_back(grant)
+            # No checkpoint from its end to the `tell`, which is so queued before the next `ask`.
+            outcome, request = await self._transact(attempt, past)
             if request is None:
                 self._count_failure(outcome)
                 break
@@ -285,6 +284,62 @@ class Scheduler:
             hook.after_tell(number)
         self._open_trials.remove(number)
         self._pool.changed.notify()
+
+    async def _transact(
+        self, attempt: Attempt, past: list[retry.PastAttempt]
+    ) -> tuple[Outcome, Request | None]:
+        """Runs, validates and records an attempt. Returns what the next one needs, if any."""
+        number, grant = attempt.number, attempt.grant
+        ending = AttemptRecord(attempt, self._recorder, self._pool)
+        transaction = self._isolation.transactions[number] = Transaction(
+            partial(attempt.halt, "conflict", at_once=True), lambda: ending.hold(outcome)
+        )
+        outcome = await self._attempt(attempt)
+        transaction.is_running, usage = False, ending.take_usage()
+        this = retry.PastAttempt(grant, outcome, usage)
+        request = retry.next_request(number, [*past, this], self._settings)
+        if request is None and outcome.cause != "interrupted":
+            outcome = await self._commit(attempt, outcome, transaction)
+        if transaction.conflict and outcome.cause not in ("interrupted", "killed"):
+            outcome = failure("conflict", transaction.conflict)
+            this = retry.PastAttempt(grant, outcome, usage)
+            request = retry.next_request(number, [*past, this], self._settings) or Request(number)
+        past.append(this)
+        if request is None:
+            outcome = retry.as_recorded(outcome, self._settings)
+        try:
+            for hook in self._hooks if outcome.cause == "conflict" else ():
+                await hook.on_discard(attempt)
+            if outcome.cause:
+                await self._disk_thread.call(ending.clear_up, outcome)
+        except OSError as error:
+            self.disk_failed(error)
+        del self._isolation.transactions[number]
+        ending.close(outcome, final=request is None)
+        self._isolation.notify()
+        return outcome, request
+
+    async def _commit(
+        self, attempt: Attempt, outcome: Outcome, transaction: Transaction
+    ) -> Outcome:
+        """Has the hooks validate the attempt, and accept it unless it is discarded."""
+        try:
+            with transaction.validation:
+                for hook in self._hooks:
+                    if transaction.conflict is None:
+                        await hook.validate(attempt, outcome)
+            async with self._accepting:
+                transaction.is_accepted = transaction.conflict is None
+                for hook in self._hooks if transaction.is_accepted else ():
+                    await hook.accept(attempt, outcome)
+        except OSError as error:
+            self.disk_failed(error)
+            return failure("interrupted", one_line(error))
+        except RunFailed as error:
+            self.fail(error)
+            self._halt_all("interrupted", "interrupted: the run cannot go on")
+            return failure("interrupted", str(error))
+        return outcome
 
     async def _attempt(self, attempt: Attempt) -> Outcome:
         self._attempts[attempt.number] = attempt
@@ -302,21 +357,6 @@ class Scheduler:
             self.disk_failed(OSError(ended.log_error))
         return self._pool.judge(attempt.number, attempt.grant, outcome, ended)
 
-    async def _record_end(
-        self, attempt: Attempt, outcome: Outcome, usage: Usage | None, final: bool
-    ) -> None:
-        summary, number = self._recorder.summary, attempt.number
-        if outcome.cause not in (None, SUSPENDED):
-            try:
-                path, tail = self._recorder.folder.error(number), attempt.ended.output_tail
-                facts = summary, summary.trials[number], outcome, tail
-                await self._disk_thread.call(append_error, path, *facts)
-            except OSError as error:
-                self.disk_failed(error)
-        # error.log has the details; the summary stays small.
-        brief = replace(outcome, details="", site=site_of(outcome.details))
-        self._recorder.write(AttemptEnded(number, attempt.index, brief, final, usage))
-
     def _count_failure(self, outcome: Outcome) -> None:
         streak = self.failures_in_a_row = retry.failures_in_a_row(self.failures_in_a_row, outcome)
         if outcome.state == "FAIL" and outcome.cause != "interrupted":
@@ -331,8 +371,10 @@ class Scheduler:
         try:
             while self.ending.halt is None and request.number not in self._killed:
                 changed = self._pool.changed.next_notice()
+                admits = self._isolation.admits
                 older = list(self._waiting)[: self._waiting.index(request)]
-                if grant := self._pool.take(request, older):
+                older = [each for each in older if admits(each.number)]
+                if admits(request.number) and (grant := self._pool.take(request, older)):
                     return grant
                 await changed.wait()
             return None

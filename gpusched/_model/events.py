@@ -121,6 +121,7 @@ class Notice(Event):
     printed: bool = False  # already, while no log was open
     stopping: bool = False  # it says that the run starts no more trials
     closing: bool = False  # it belongs in the closing summary
+    serial: bool = False  # it says why trials run one at a time from now on
 
 
 class Waiting(Event):
@@ -223,6 +224,15 @@ class AttemptEnded(Event):
     outcome: Outcome
     final: bool  # no attempt follows: this outcome is the trial's
     usage: Usage | None = None
+    held: bool = False  # it waits for earlier trials: ResultReceived or AttemptDiscarded follows
+
+
+class AttemptDiscarded(Event):
+    """An attempt that was held conflicts with another, so its trial runs again."""
+
+    number: int
+    attempt: int
+    outcome: Outcome
 
 
 class ResultReceived(Event):

@@ -22,6 +22,7 @@ Cause = Literal[
     "killed",
     "start-failed",
     "resized",  # of an attempt only: its trial goes on, on other GPUs
+    "conflict",  # of an attempt only: it shared a variable or a file with another, and runs again
 ]
 SUSPENDED: Final = "resized"  # as the event log spells it
 EXIT_ADVICE = "The objective must return its value, not exit."

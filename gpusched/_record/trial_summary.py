@@ -118,6 +118,9 @@ class TrialSummary:
                     self.attempts[-1].usage = event.usage
                 if event.outcome.cause == "conflict":
                     self.step = self.latest_value = self.metrics = None
+            case ev.AttemptDiscarded() if self.attempts:
+                self.attempts[-1].outcome = event.outcome
+                self.step = self.latest_value = self.metrics = None
             case ev.TrialFinished():
                 self.state, self.values, self.cause = event.state, event.values, event.cause
                 self.params.update(event.params)

@@ -55,6 +55,9 @@ class Reports:
                 retries.inherited, retries.undecided = set(steps), True
                 saved = fingerprint(self._recorder.folder.checkpoint(trial.number))
                 retries.has_checkpoint = bool(saved)
+                if any(attempt.discarded for attempt in ended):
+                    with suppress(RuntimeError):  # `tell` says what is wrong with the storage
+                        self._decide(trial, retries, 0)
             retries.attempts = len(attempts)
         return retries
 

@@ -80,4 +80,4 @@ def _attributes(path: str, value: object) -> Iterator[tuple[str, object]]:
 
 def cell_sources() -> dict[str, Any]:
     """Cells have no file, so a traceback could not show their lines. IPython gives no mtime."""
-    return {name: e for name, e in list(linecache.cache.items()) if len(e) == 4 and e[1] is None}
+    return {name: e for name, e in linecache.cache.copy().items() if len(e) == 4 and e[1] is None}

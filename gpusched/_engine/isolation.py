@@ -1,0 +1,102 @@
+"""Keeps trials that share variables or files from seeing one another's unfinished work.
+
+An attempt is an optimistic transaction. Hooks validate it when it has ended, and discard it if it
+conflicts with another. Everything here is called on the event loop.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import anyio
+
+from gpusched._engine.mailbox import Notifier
+from gpusched._model.events import Notice
+from gpusched._record.recorder import Recorder
+
+
+@dataclass
+class Transaction:
+    """One attempt, from its start until it is accepted or discarded."""
+
+    halt: Callable[[str], None]  # ends its process
+    vacate: Callable[[], None]  # gives up its GPUs, once its process has ended
+    is_running: bool = True
+    is_accepted: bool = False
+    conflict: str | None = None
+    validation: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+
+
+class Isolation:
+    def __init__(self, recorder: Recorder, changed: Notifier) -> None:
+        self.open_trials: set[int] = set()  # those that have been asked for, and not yet told
+        self.transactions: dict[int, Transaction] = {}
+        self.more_to_come = True
+        self.record_holders: dict[str, int] = {}
+        """For each variable that is kept as a record, the trial whose value stands."""
+        self._recorder, self._changed = recorder, changed
+        self._is_serialized = self._is_paused = False
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether no attempt will ever run beside another."""
+        return self._is_serialized or self._recorder.summary.calls[-1].started.slots == 1
+
+    @property
+    def any_running(self) -> bool:
+        return any(each.is_running for each in self.transactions.values())
+
+    def is_first(self, number: int) -> bool:
+        """Whether all trials with lower numbers have been told."""
+        return number == min(self.open_trials)
+
+    def is_last(self, number: int) -> bool:
+        """Whether no trial with a higher number is open or still to come."""
+        return not self.more_to_come and number == max(self.open_trials)
+
+    def admits(self, number: int | None) -> bool:
+        """Whether an attempt of this trial may start now. None stands for a new trial."""
+        if not (self._is_serialized or self._is_paused):
+            return True
+        return not self.transactions and number == min(self.open_trials, default=None)
+
+    def discard(self, number: int, reason: str) -> None:
+        """Ends the trial's attempt, unless it has been accepted. It runs again, at no cost."""
+        transaction = self.transactions.get(number)
+        if transaction and not (transaction.conflict or transaction.is_accepted):
+            transaction.conflict = reason
+            transaction.validation.cancel()
+            if transaction.is_running:
+                transaction.halt(reason)
+
+    def serialize(self, text: str) -> None:
+        """Runs one trial at a time from now on, and says why once.
+
+        The attempts of all open trials but the lowest are discarded.
+        """
+        if self.is_serial:
+            return
+        self._is_serialized = True
+        self._recorder.write(Notice(text, warning=True, serial=True))
+        for number in [*self.transactions]:
+            if not self.is_first(number):
+                self.discard(number, "trials must run one at a time")
+
+    def pause_overlap(self, is_paused: bool) -> None:
+        """While paused, no attempt starts beside another. None is discarded."""
+        self._is_paused = is_paused
+        self.notify()
+
+    async def turn(self, number: int) -> None:
+        """Waits until all trials with lower numbers have been told."""
+        await self.wait(number, lambda: self.is_first(number))
+
+    async def wait(self, number: int, condition: Callable[[], bool]) -> None:
+        """Waits until the condition holds. An attempt that has ended gives up its GPUs first."""
+        while not condition():
+            if (transaction := self.transactions.get(number)) and not transaction.is_running:
+                transaction.vacate()
+            await self._changed.next_notice().wait()
+
+    def notify(self) -> None:
+        """Has those who wait look at their conditions again."""
+        self._changed.notify()
