@@ -1,20 +1,18 @@
-"""A run folder: the one place that knows its paths and its lock."""
+"""A run folder: the one place that knows its paths."""
 
-import fcntl
 import fnmatch
 import itertools
-import json
 import os
 import re
-import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Event, decode_event
+from gpusched._record import lock
 from gpusched._record.eventlog import EventReader
 from gpusched._record.summary import RunSummary, summarize
 
@@ -23,7 +21,6 @@ FIRST_NODE = "first"  # the name of the node whose log lies in the folder itself
 NODES = "nodes"
 SECRETS = "gpusched-secrets"  # holds what `resume` needs and no other user may read
 
-_SILENT_SECONDS = 20.0  # after which a node on another machine, whose lock is free, is dead
 CONTROL_FILE = "control"  # in the run folder while the run takes orders
 _OWN_NAMES = ("events.jsonl", "lock", CONTROL_FILE, "trials", NODES)
 # All that a run and the commands on it write into its folder.
@@ -34,23 +31,13 @@ _WRITTEN = (
 _SIGNS_OF_NODES = ("nodes/*/lock", "nodes/*/events.jsonl", "nodes/*/job")
 # How the files begin that a run writes first.
 _BEGINNINGS = {
-    "events.jsonl": b'{"type":"Header"',
-    "lock": b'{"storage":',
-    "job.json": b'{\n  "invocation"',
+    "events.jsonl": (b'{"type":"Header"',),
+    "lock": (b'{"storage":', b'{"holder":'),
+    "job.json": (b'{\n  "invocation"',),
 }
 
-_held_locks: set[int] = set()
 _claimed_for_process: set[Path] = set()
-
-
-def _drop_locks() -> None:
-    """A forked child shares its parent's locks, and would keep a dead run looking alive."""
-    while _held_locks:
-        os.close(_held_locks.pop())
-    _claimed_for_process.clear()
-
-
-os.register_at_fork(after_in_child=_drop_locks)
+os.register_at_fork(after_in_child=_claimed_for_process.clear)
 
 
 @dataclass(frozen=True)
@@ -134,54 +121,44 @@ class RunFolder:
             return
         if self.node is None and self.is_shared and not _claimed_for_process:
             raise self.in_use() if self.has_live_node() else self.already_used()
-        if (descriptor := self._take_lock(b"")) is None:
+        if not self._take_lock({}):
             raise self.in_use()
         try:
             yield
         finally:
-            _held_locks.discard(descriptor)
-            os.close(descriptor)
+            lock.release(self.lock)
 
-    def claim_for_process(self, content: bytes, only_if_new: bool) -> bool:
+    def claim_for_process(self, facts: Mapping[str, str], only_if_new: bool) -> bool:
         """As `claim`, for the rest of this process's life. False if another was first."""
-        if self._take_lock(content, os.O_EXCL * only_if_new) is None:
+        if not self._take_lock(facts, only_if_new):
             return False
         _claimed_for_process.add(self.lock)
         return True
 
-    def _take_lock(self, content: bytes, flags: int = 0) -> int | None:
+    def _take_lock(self, facts: Mapping[str, str], only_if_new: bool = False) -> bool:
         refuse_overwriting(self.path)
         try:
             self.home.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.lock, os.O_RDWR | os.O_CREAT | flags, 0o666)
+            return lock.acquire(self.lock, facts, only_if_new)
         except OSError as error:
             if isinstance(error, FileExistsError) and self.home.is_dir():
-                return None
+                return False
             reason = "a file is in the way" if self.path.is_file() else error.strerror
             raise SetupError(
                 f"The run folder {self.path} cannot be written: {reason}. "
                 "Choose another with --dir (run_dir=)."
             ) from None
-        if not _lock(descriptor, fcntl.LOCK_EX, tries=10):  # is_live holds it for a moment
-            os.close(descriptor)
-            return None
-        _held_locks.add(descriptor)
-        with suppress(OSError):  # a full disk is explained when the log is opened
-            os.ftruncate(descriptor, os.write(descriptor, content))
-            if content:
-                os.fsync(descriptor)  # or other machines would not see it yet
-        return descriptor
 
     def lock_host(self) -> str | None:
-        """A node names its machine in its lock. A run that has the folder to itself does not."""
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            return str(json.loads(self.lock.read_bytes())["host"])
-        return None
+        """The machine of the node that last had the folder. None if the run was no node."""
+        return lock.read(self.lock).get("host")
 
     def mark_alive(self, alive: bool = True) -> None:
-        """On some shared file systems, other machines do not see a lock. They see its time."""
-        with suppress(OSError):
-            os.utime(self.lock, None if alive else (time.time() - 100 * _SILENT_SECONDS,) * 2)
+        """Renews or ends the heartbeat by which other machines know that the run is live."""
+        if alive:
+            lock.beat(self.lock)
+        else:
+            lock.stop_beating(self.lock)
 
     def in_use(self) -> SetupError:
         return SetupError(
@@ -207,30 +184,10 @@ class RunFolder:
                     self.path.parent.rmdir()
 
     def is_live(self) -> bool:
-        try:
-            with self.lock.open("rb") as file:
-                if not _lock(file.fileno(), fcntl.LOCK_SH, tries=1):
-                    return True
-                is_recent = time.time() - os.fstat(file.fileno()).st_mtime < _SILENT_SECONDS
-        except OSError:
-            return False
-        return is_recent and self.lock_host() not in (None, socket.gethostname())
+        return lock.is_held(self.lock)
 
     def has_live_node(self) -> bool:
         return any(node.is_live() for node in self.nodes().values())
-
-
-def _lock(descriptor: int, kind: int, tries: int) -> bool:
-    for attempt in range(tries):
-        time.sleep(0.02 if attempt else 0)
-        try:
-            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            continue
-        except OSError:  # a file system without locks must not bar the run
-            pass
-        return True
-    return False
 
 
 def unmade_folder(name: str, base: Path) -> RunFolder:
@@ -292,9 +249,9 @@ def _has_content(path: Path) -> bool:
 def _holds_a_run(folder: Path) -> bool:
     if any(any(folder.glob(sign)) for sign in _SIGNS_OF_NODES):
         return True
-    for name, beginning in _BEGINNINGS.items():
+    for name, beginnings in _BEGINNINGS.items():
         with suppress(OSError), (folder / name).open("rb") as file:
-            if file.read(len(beginning)) == beginning:
+            if file.read(64).startswith(beginnings):
                 return True
     with suppress(OSError), (folder / "events.jsonl").open("rb") as log:
         return any(map(decode_event, log))  # its first line may be damaged

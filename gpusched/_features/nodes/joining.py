@@ -60,7 +60,7 @@ def join(session: CommandSession, root: RunFolder) -> None:
 
 
 def occupy(node: RunFolder, identity: Identity, only_if_new: bool = False) -> bool:
-    return node.claim_for_process(msgspec.json.encode(identity), only_if_new)
+    return node.claim_for_process(msgspec.structs.asdict(identity), only_if_new)
 
 
 def _take_folder(root: RunFolder, own: Identity, resuming: bool, rerun_failed: bool) -> RunFolder:
