@@ -41,6 +41,7 @@ _EXAMPLES = {
     ],
     "queue": ["gpusched queue jobs.txt --gpus 0,1 --detach"],
     "confirm": ["gpusched confirm --top 3 --seeds 5"],
+    "retrain": ["gpusched retrain -- --epochs 30"],
     "resume": ["gpusched resume --trials +50"],
     "replay": ["gpusched replay best", "gpusched replay 17 --pdb"],
 }

@@ -55,7 +55,7 @@ def status(
 
 
 def _show(folder: "RunFolder", every: bool, as_json: bool) -> None:
-    from gpusched._features.confirm.result import confirmation_of
+    from gpusched._views.confirmation import confirmation_of
     from gpusched._views.console import say
     from gpusched._views.feed import EventFeed
     from gpusched._views.status import all_lines, status_json, status_lines
@@ -112,7 +112,7 @@ def report(
 ) -> None:
     """Write a run as one HTML file that opens offline."""
     from gpusched._api.folders import find_folder
-    from gpusched._features.confirm.result import confirmation_of
+    from gpusched._views.confirmation import confirmation_of
     from gpusched._views.console import say
     from gpusched._views.report.page import write_report
     from gpusched._views.report.sections import Ranking
@@ -187,12 +187,15 @@ def best(
     form: Annotated[
         str, typer.Option("--format", metavar="FORM", help="json, yaml, or args for a shell.")
     ] = "json",
+    confirmed: Annotated[
+        bool, typer.Option("--confirmed", help="Those that gpusched confirm ranked first.")
+    ] = False,
 ) -> None:
     """Print the best parameters, or those of the Pareto front."""
     from gpusched._api.folders import find_folder
     from gpusched._features.results.best import print_best
 
-    print_best(find_folder(folder), form)
+    print_best(find_folder(folder), form, confirmed)
 
 
 def clean(

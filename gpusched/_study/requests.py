@@ -20,6 +20,7 @@ from gpusched._study import compat
 from gpusched._study.choices import among, has_objects, known_twin
 from gpusched._study.exhaustive import is_brute_force, width
 from gpusched._study.reports import Reports
+from gpusched._study.system_attrs import SHOWN_NUMBER
 from gpusched._worker.pickling import dumps
 from gpusched._worker.remote import STORAGE_METHODS, Choice, facts_of
 
@@ -56,6 +57,7 @@ class Requests:
 
     def _join(self, trial: optuna.Trial) -> FrozenTrial:
         frozen = copy.copy(compat.cached_trial(trial))
+        frozen.number = frozen.system_attrs.get(SHOWN_NUMBER, frozen.number)
         frozen.intermediate_values = {}  # a further attempt reports its steps again
         if len(self._recorder.summary.trials[trial.number].attempts) > 1:  # for its constraints
             storage = compat.storage_of(self._study)

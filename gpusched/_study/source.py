@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -43,7 +42,7 @@ from gpusched._study.storage.proxy import (
     is_sqlite,
     storage_url,
 )
-from gpusched._study.system_attrs import owner_of, was_cut_short
+from gpusched._study.system_attrs import was_cut_short
 from gpusched._study.trial_store import TrialStore
 
 Callback = Callable[[optuna.Study, FrozenTrial], None]
@@ -85,8 +84,6 @@ class StudySource:
         self._stopped = False
         self.in_users_code = False
         self.size = 0
-        self.earlier_runs: set[Path] = set()
-        """Once it has begun: the folders that may hold the trials that the study had then."""
         self.on_lost: Callable[[int], None] = lambda number: None
         """Called in any thread with a running trial that another node has taken over."""
         recorder.secrets.add_url(storage_url(compat.storage_of(study)) or "")
@@ -117,10 +114,6 @@ class StudySource:
             study.sampler.reseed_rng()  # or a seeded one would suggest its first points again
         trials = self._starter.read_trials()
         self.size = len(trials)
-        own = self._recorder.folder.path
-        self.earlier_runs.update(map(Path, {owner_of(t).get("folder", own) for t in trials}))
-        if resumed:  # the folder may have been moved
-            self.earlier_runs.add(own)
         if not (resumed or self._lease):
             self._starter.redo = abandoned_grid_points(study, trials)
         self._requests.space_check.begin(trials)

@@ -21,6 +21,7 @@ from gpusched._study.exhaustive import is_brute_force
 from gpusched._study.storage.proxy import Interceptor, is_in_memory
 from gpusched._study.ties import break_tie_in_memory
 
+_INHERITED = ("grid_id", "search_space", system_attrs.SHOWN_NUMBER)  # by a replacement
 _LONGEST_ATTR = 2000  # the storage has the whole value
 
 
@@ -82,7 +83,7 @@ class TrialStore:
 
         `first` is the trial with which the chain of replacements began.
         """
-        attrs = {k: v for k, v in old.system_attrs.items() if k in ("grid_id", "search_space")}
+        attrs = {k: v for k, v in old.system_attrs.items() if k in _INHERITED}
         if fixed := old.system_attrs.get("fixed_params", {}) | old.params:
             attrs["fixed_params"] = fixed
         # Or another trial could draw the same point before this one has come to ask for it.

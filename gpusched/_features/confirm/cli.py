@@ -1,22 +1,29 @@
-"""`gpusched confirm`."""
+"""The command lines of `gpusched confirm` and `gpusched retrain`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from gpusched._cli.options import Command, FolderArgument, with_options
+from gpusched._cli.options import Command, FolderArgument, JsonOption, with_options
 from gpusched._features.confirm.flags import SEARCH_ONLY
+from gpusched._model.errors import SetupError
 from gpusched._model.settings import RUN_OPTIONS
 
 if TYPE_CHECKING:
+    from gpusched._model.events import Invocation
+    from gpusched._record.folder import RunFolder
     from gpusched._script.command_session import RunProgram
-
 
 _MOST_SETS, _MOST_SEEDS = 100, 1000
 _OBJECTIVE_HELP = "Which of several objectives to rank by, counted from 0."
+_WORDS_HELP = "A run folder, by default the latest; then arguments that follow the program's own."
+_TRIAL_HELP = "By default the one that confirm ranked first, or else the best."
+_LEFT_OUT = {*SEARCH_ONLY, "run_dir", "discard_state"}
 
 
-def confirm_command(run_program: "RunProgram") -> Command:
+def repeating_commands(run_program: "RunProgram") -> list[Command]:
     def confirm(
         folder: FolderArgument = None,
         top: Annotated[
@@ -29,16 +36,73 @@ def confirm_command(run_program: "RunProgram") -> Command:
         rerun_failed: Annotated[
             bool, typer.Option("--rerun-failed", help="Also run the failed repeats again.")
         ] = False,
-        as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+        as_json: JsonOption = False,
         *,
         flags: dict[str, Any],
     ) -> None:
         """Run the best parameter sets again on fresh seeds, and say whether one really wins."""
-        from gpusched._api.folders import find_folder
-        from gpusched._features.confirm.plan import Request
-        from gpusched._features.confirm.session import run_confirmation
+        from gpusched._features.confirm.confirming import ConfirmSession
+        from gpusched._record.repeat_plan import Request
 
         request, flags = Request(top, seeds, objective), flags | {"rerun_failed": rerun_failed}
-        run_confirmation(find_folder(folder), request, flags, run_program, as_json)
+        ConfirmSession(_find_search(folder), request, flags, as_json).run(run_program)
 
-    return with_options(confirm, RUN_OPTIONS, {*SEARCH_ONLY, "run_dir", "discard_state"})
+    def retrain(
+        words: Annotated[
+            list[str] | None, typer.Argument(metavar="[DIR] [-- ARGS...]", help=_WORDS_HELP)
+        ] = None,
+        trial: Annotated[int | None, typer.Option(min=0, metavar="N", help=_TRIAL_HELP)] = None,
+        seeds: Annotated[
+            int, typer.Option(min=1, max=_MOST_SEEDS, metavar="N", help="How many times to train.")
+        ] = 1,
+        *,
+        flags: dict[str, Any],
+    ) -> None:
+        """Train the winner again, and keep the files that it writes."""
+        from gpusched._features.confirm.retraining import RetrainSession
+
+        arguments = tuple(sys.argv[sys.argv.index("--") + 1 :]) if "--" in sys.argv else ()
+        own = (words or [])[: len(words or ()) - len(arguments)]
+        if own[1:]:
+            raise SetupError(f"Unexpected argument {own[1]!r}. The program's own go after `--`.")
+        folder = _find_search(own[0] if own else None)
+        RetrainSession(folder, trial, seeds, arguments, flags).run(run_program)
+
+    return [with_options(command, RUN_OPTIONS, _LEFT_OUT) for command in (confirm, retrain)]
+
+
+def _find_search(typed: str | None) -> "RunFolder":
+    """Finds the run that was named, or its search if it is a folder of repeats."""
+    from gpusched._api.folders import find_folder
+    from gpusched._record.repeat_plan import read_plan
+
+    folder = find_folder(typed)
+    return find_folder(folder.path.parent) if read_plan(folder) else folder
+
+
+def resume_repeats(
+    folder: "RunFolder", first: "Invocation", flags: dict[str, Any], run_program: "RunProgram"
+) -> NoReturn:
+    """Does `gpusched resume` for the folder of a confirmation or a retraining."""
+    from gpusched._features.confirm.confirming import ConfirmSession
+    from gpusched._features.confirm.retraining import RetrainSession
+    from gpusched._record.repeat_plan import read_plan
+    from gpusched._script.resume import with_secrets
+
+    if (plan := read_plan(folder)) is None:
+        raise SetupError(f"{folder.path} has lost its plan. Run gpusched {first.command} anew.")
+    if "detach" in flags:
+        raise SetupError(f"{first.command} runs in the foreground, so leave --detach out.")
+    if given := [RUN_OPTIONS[name].flag for name in SEARCH_ONLY if name in flags]:
+        raise SetupError(f"{given[0]} is for a search, and {folder.path} holds repeats.")
+    search, here = _find_search(str(folder.path)), os.getcwd()
+    typed = with_secrets(first, flags)
+    os.chdir(here)
+    if first.command == "confirm":
+        ConfirmSession(search, plan.request, typed.flags).run(run_program)
+    trial, seeds = plan.candidates[0].trial, plan.request.seeds
+    RetrainSession(search, trial, seeds, typed.args, typed.flags).run(run_program)
+
+
+def confirm_command(run_program: "RunProgram") -> Command:
+    return repeating_commands(run_program)[0]

@@ -1,44 +1,86 @@
-"""A repeat's seed, inside its processes. A sweep's Python, which loads this, may lack Optuna."""
+"""A repeat's number and seed, inside its processes.
 
+A sweep's Python loads this module too, and may lack Optuna.
+"""
+
+import atexit
+import hashlib
 import os
+import pickle
+import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from gpusched._model.assignment import FOLLOWER, assignment
+from gpusched._model.assignment import FOLLOWER, VARIABLE, Assignment, assignment
 from gpusched._worker.patches import enable_in_children, on_import
 
-TORCH_SEED = "gpusched:torch_seed"  # a repeat's user attribute
 _SEEDED = "GPUSCHED_SEEDED"
+_DRAWS_FILE = ".draws"
 
 
-class TorchSeedNote:
-    """On a GPU, repeats differ a little even if the objective fixes its seed, which hides that."""
+@dataclass(frozen=True)
+class Repeat:
+    """Gives a repeat's processes its number and seed, and notes what they drew with the seed."""
+
+    runs_command: bool
+    draws_attr: str
+    torch_seed_attr: str
 
     @contextmanager
     def around(self, trial: Any) -> Iterator[None]:
-        yield
-        initial_seed = getattr(sys.modules.get("torch"), "initial_seed", None)
-        if initial_seed and not os.environ.get(FOLLOWER):
-            trial.set_user_attr(TORCH_SEED, initial_seed())
+        given = assignment()
+        assert given is not None
+        os.environ[VARIABLE] = replace(given, number=trial.number).to_text()
+        if self.runs_command:
+            enable_in_children("seeds")
+        try:
+            yield
+        finally:
+            os.environ[VARIABLE] = given.to_text()
+        if os.environ.get(FOLLOWER):
+            return
+        if self.runs_command:
+            with suppress(FileNotFoundError):  # the command is no Python program
+                trial.set_user_attr(self.draws_attr, Path(given.dir, _DRAWS_FILE).read_text())
+                Path(given.dir, _DRAWS_FILE).unlink()
+            return
+        trial.set_user_attr(self.draws_attr, _digest_of_draws(given.seed))
+        if initial_seed := getattr(sys.modules.get("torch"), "initial_seed", None):
+            trial.set_user_attr(self.torch_seed_attr, initial_seed())
 
 
-class CommandSeeds:
-    """Seeds a sweep's command if it is a Python program."""
+def _digest_of_draws(seed: int) -> str:
+    """Digests the states of the global generators that are no longer as the seed left them.
 
-    @contextmanager
-    def around(self, trial: object) -> Iterator[None]:
-        enable_in_children("seeds")
-        yield
+    Two repeats on different seeds have the same digest only if neither drew from its seed.
+    """
+    states = [(random.getstate(), random.Random(seed).getstate())]
+    if numpy := sys.modules.get("numpy.random"):
+        states.append((numpy.get_state(), numpy.RandomState(seed).get_state()))
+    if hasattr(torch := sys.modules.get("torch"), "get_rng_state"):
+        assert torch is not None
+        fresh = torch.Generator().manual_seed(seed)
+        states.append((torch.get_rng_state().tolist(), fresh.get_state().tolist()))
+    used = [now for state, start in states if (now := pickle.dumps(state)) != pickle.dumps(start)]
+    return hashlib.sha256(b"".join(used)).hexdigest()[:16]
 
 
 def seed_program() -> None:
-    """Not in the program's own workers, which would then all draw the same numbers."""
+    """Seeds a sweep's Python program, but not its workers, which would all draw alike."""
     if (given := assignment()) is None or _SEEDED in os.environ:
         return
     os.environ[_SEEDED], seed = "1", given.seed
-    on_import("random", lambda random: random.seed(seed))
+    random.seed(seed)
     on_import("numpy.random", lambda random: random.seed(seed))
     on_import("torch", lambda torch: torch.manual_seed(seed))
     on_import("tensorflow", lambda tensorflow: tensorflow.random.set_seed(seed))
+    atexit.register(_note_draws, given)
+
+
+def _note_draws(given: Assignment) -> None:
+    with suppress(OSError), open(Path(given.dir, _DRAWS_FILE), "a") as file:
+        file.write(_digest_of_draws(given.seed))

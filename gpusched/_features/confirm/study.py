@@ -1,11 +1,12 @@
 """The study in which repeats run: a copy of the search's in memory, with the repeats queued.
 
-They are numbered after the search's trials, so a file that a script names by `trial.number` is
-neither overwritten nor taken for a checkpoint.
+The objective sees a repeat under a number that no trial of the search has or will have, so a file
+that it names by `trial.number` is never taken for the repeat's checkpoint, or the other way round.
 """
 
 import copy
 import itertools
+import math
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,7 +14,8 @@ from typing import Any, NoReturn
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from gpusched._features.confirm.ranking import sign_of
+from gpusched._record.ranking import sign_of
+from gpusched._record.trial_summary import TrialSummary
 from gpusched._study import compat, system_attrs
 from gpusched._study.quiet import quiet_optuna
 from gpusched._study.replay_copies import put_trial
@@ -24,16 +26,31 @@ Point = frozenset[tuple[str, float]]
 
 
 def point_of(trial: FrozenTrial) -> Point:
-    """Equal for trials whose objective got the same values. A sweep's command gets rounded ones."""
+    """Gives the values that the objective got. A sweep's command gets only the rounded ones."""
     return frozenset(
-        (name, trial.distributions[name].to_internal_repr(value))
-        for name, value in trial.params.items()
+        (name, distribution.to_internal_repr(trial.params[name]))
+        for name, distribution in trial.distributions.items()
         if not name.endswith(":unrounded")
     )
 
 
+def stored_trial(study: optuna.Study, logged: TrialSummary) -> FrozenTrial | None:
+    """Finds a trial of the event log in the study, unless the study no longer holds it."""
+    for trial in study.get_trials(deepcopy=False)[logged.number :][:1]:
+        if (trial.state.name, tuple(trial.values or ())) == (logged.state, logged.values or ()):
+            return trial
+    return None
+
+
+def logged_trial(logged: TrialSummary) -> FrozenTrial:
+    """Makes a trial to repeat from the event log alone, which has no distributions."""
+    trial = _placeholder(logged.number)
+    trial.params, trial.values = logged.params, logged.values
+    return trial
+
+
 def best_sets(trials: Iterable[FrozenTrial], objective: int, direction: str) -> list[FrozenTrial]:
-    """The best trial of each parameter set, the best first."""
+    """Finds the best trial of each parameter set, and puts the best first."""
     usable = (t for t in trials if t.state == TrialState.COMPLETE and is_feasible(t))
     best: dict[Point, FrozenTrial] = {}
     for trial in sorted(usable, key=lambda t: sign_of(direction) * t.values[objective]):
@@ -42,10 +59,14 @@ def best_sets(trials: Iterable[FrozenTrial], objective: int, direction: str) -> 
 
 
 class RecordedParams(optuna.samplers.RandomSampler):
-    """Each repeat is queued with all its parameters, so there is nothing to draw."""
+    """Draws nothing, since each repeat is queued with all its parameters."""
 
-    def __init__(self, study: optuna.Study, repeated: Iterable[FrozenTrial]) -> None:
+    def __init__(
+        self, study: optuna.Study, repeated: Iterable[FrozenTrial], hides_values: bool
+    ) -> None:
         super().__init__()
+        signs = (sign_of(direction.name.lower()) for direction in study.directions)
+        self._worst = [sign * math.inf for sign in signs] if hides_values else None
         self._constraints = compat.constraints_func(study)
         self._points = set(map(point_of, repeated))
 
@@ -59,13 +80,22 @@ class RecordedParams(optuna.samplers.RandomSampler):
 
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
         proxy: Any = compat.storage_of(study)
-        proxy.view = lambda trials: list(map(self._unrecognizable, trials))
+        proxy.view = lambda trials: list(map(self._as_shown, trials))
+        if self._worst:
+            proxy.get_best_trial = lambda id_: self._with_worst(proxy.real.get_best_trial(id_))
 
-    def _unrecognizable(self, trial: FrozenTrial) -> FrozenTrial:
-        """Objectives look for an earlier trial with their parameters, to return its value."""
+    def _as_shown(self, trial: FrozenTrial) -> FrozenTrial:
+        """Hides the repeated parameters: objectives look for them, to return the earlier value."""
         if point_of(trial) in self._points:
             trial = copy.copy(trial)
-            trial.params = {}
+            trial.params, trial.distributions = {}, {}
+        return self._with_worst(trial)
+
+    def _with_worst(self, trial: FrozenTrial) -> FrozenTrial:
+        """Hides a value, since many objectives save their model only if it beats the best."""
+        if self._worst and trial.values:
+            trial = copy.copy(trial)
+            trial.values = self._worst
         return trial
 
     def after_trial(
@@ -83,7 +113,7 @@ class RecordedParams(optuna.samplers.RandomSampler):
 
 
 def _go_on() -> None:
-    """In place of `study.stop`, with which an objective ends a search that has met its goal."""
+    """Stands in for `study.stop`, with which an objective ends a search that has met its goal."""
 
 
 class RepeatStudy:
@@ -99,6 +129,7 @@ class RepeatStudy:
         compat.set_storage(study, storage, new_id)
         for key, value in attrs.items():
             study.set_user_attr(key, value)
+        self.search_size = len(trials)
         self._first_free = max(len(trials), first_free)
         for number in range(self._first_free):
             is_kept = number < len(trials) and trials[number].state.is_finished()
@@ -110,33 +141,43 @@ class RepeatStudy:
     def begun(self) -> set[int]:
         return {t.number for t in self._study.get_trials(False) if t.state != TrialState.WAITING}
 
-    def queue(self, repeats: Sequence[tuple[FrozenTrial, int]], used: Collection[int]) -> list[int]:
-        """Trials with their seeds, in the place of those that wait. Returns their numbers."""
+    def queue(
+        self, repeats: Sequence[tuple[FrozenTrial, int]], used: Collection[int], first_shown: int
+    ) -> list[int]:
+        """Queues trials with their seeds, in the place of those that wait. Returns their numbers.
+
+        The objective sees them numbered from `first_shown` on.
+        """
         memory = compat.MemoryStudy(self._study)
         for old in memory.content.trials[: self._first_free]:
             if old.state == TrialState.WAITING:  # the search has gone on, and used its number
                 put_trial(memory, _placeholder(old.number))
         free = (number for number in itertools.count(self._first_free) if number not in used)
         numbers = list(itertools.islice(free, len(repeats)))
-        for number, (source, seed) in zip(numbers, repeats, strict=True):
+        for index, (source, seed) in enumerate(repeats):
             # Attributes that it was queued with may be its input; others are only its output.
             was_queued = source.system_attrs.keys() & {"fixed_params", system_attrs.REPLACES}
             trial = optuna.create_trial(
                 state=TrialState.WAITING,
                 user_attrs=dict(source.user_attrs) if was_queued == {"fixed_params"} else {},
-                system_attrs={"fixed_params": dict(source.params), system_attrs.SEED: seed},
+                system_attrs={
+                    "fixed_params": dict(source.params),
+                    system_attrs.SEED: seed,
+                    system_attrs.SHOWN_NUMBER: first_shown + index,
+                },
             )
-            trial.number = number
+            trial.number = numbers[index]
             put_trial(memory, trial)
         return numbers
 
-    def allow_only_repeats(self, of: Iterable[FrozenTrial]) -> None:
+    def allow_only_repeats(self, of: Iterable[FrozenTrial], hides_values: bool) -> None:
         study = self._study
-        study.sampler, study.pruner = RecordedParams(study, of), optuna.pruners.NopPruner()
+        study.sampler = RecordedParams(study, of, hides_values)
+        study.pruner = optuna.pruners.NopPruner()
         vars(study)["stop"] = _go_on
 
     def close(self) -> None:
-        """The script's exit hooks see the search's study."""
+        """Gives the script its own study back, for its exit hooks."""
         vars(self._study).clear()
         vars(self._study).update(self._before)
 
@@ -148,7 +189,7 @@ def _placeholder(number: int) -> FrozenTrial:
 
 
 def _without_curve(trial: FrozenTrial) -> FrozenTrial:
-    """An objective that prunes by its own rule then has nothing to compare itself with."""
+    """Drops the reports, so that an objective which prunes itself has nothing to compare with."""
     trial = copy.copy(trial)
     trial.intermediate_values = {}
     trial.system_attrs = {k: v for k, v in trial.system_attrs.items() if "gpusched:" not in k}

@@ -18,7 +18,6 @@ from gpusched._features.commands.sweep.space import (
     Value,
     multiple,
 )
-from gpusched._features.confirm.result import confirmation_of
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Suggested, json_safe
 from gpusched._model.settings import one_of
@@ -26,33 +25,52 @@ from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views import lines
+from gpusched._views.confirmation import Confirmation, confirmation_of
 from gpusched._views.console import say
 
 _MOST_NAMED = 20
 _LIST_MACRO = re.compile(r"\$\{args(?!_json)\w*\}")
 
 
-def print_best(folder: RunFolder, form: str) -> None:
+def print_best(folder: RunFolder, form: str, only_confirmed: bool) -> None:
     try:
         form = one_of("json", "yaml", "args")(form)
     except ValueError as reason:
         raise SetupError(f"--format {form!r} {reason}.") from None
     live, run = folder.is_live(), folder.summary()
     trials, line = winners(run, folder), _command_line(run, folder)
+    confirmed = confirmation_of(folder)
+    if only_confirmed:
+        trials, notes = [_confirmed_winner(confirmed, folder)], []
+    else:
+        notes = _whose(run, folder, trials, live)
+    if confirmed:
+        notes.append(confirmed.headline)
+        if confirmed.first and [confirmed.first.trial] != [trial.number for trial in trials]:
+            notes.append("`gpusched best --confirmed` prints that trial's parameters.")
     found = [_values(trial, line.parameters) for trial in trials]
     data = [{name: value.data for name, value in values.items()} for values in found]
-    whole = data if len(run.directions) > 1 else data[0]
+    whole = data if len(run.directions) > 1 and not only_confirmed else data[0]
     if form == "args":
         text = "".join(shlex.join(_arguments(values, line, run)) + "\n" for values in found)
     elif form == "yaml":
         text = yaml.dump(whole, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     else:
         text = json.dumps(json_safe(whole), indent=2) + "\n"
-    say(_notes(run, folder, trials, live))
+    say([*notes, *_objects_note(folder, trials), *lines.further_studies(folder)])
     if sys.stdout.isatty():
         say(text.splitlines(), sys.stdout)
     else:
         sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+
+
+def _confirmed_winner(confirmed: Confirmation | None, folder: RunFolder) -> TrialSummary:
+    path = shlex.quote(lines.show_path(folder.path))
+    if confirmed is None:
+        raise SetupError(f"{path} has no confirmed winner. Run gpusched confirm {path}")
+    if confirmed.first is None:
+        raise SetupError(f"{path} has no confirmed winner. {confirmed.verdict.text}")
+    return TrialSummary(confirmed.first.trial, call=-1, params=confirmed.first.params)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -120,7 +138,7 @@ def _values(trial: TrialSummary, swept: tuple[Parameter, ...]) -> dict[str, Valu
     }
 
 
-def _notes(run: RunSummary, folder: RunFolder, trials: list[TrialSummary], live: bool) -> list[str]:
+def _whose(run: RunSummary, folder: RunFolder, trials: list[TrialSummary], live: bool) -> list[str]:
     def named(trial: TrialSummary) -> str:
         whose = "" if run.has_run(trial) else ", from outside this run"
         return f"trial {trial.number}, {lines.show_values(trial.values)}{whose}"
@@ -133,19 +151,18 @@ def _notes(run: RunSummary, folder: RunFolder, trials: list[TrialSummary], live:
         notes += [f"  {named(trial)}" for trial in trials[:_MOST_NAMED]]
         if (rest := len(trials) - _MOST_NAMED) > 0:
             notes.append(f"  and {rest} more, which `gpusched status --json` has")
-    confirmed = confirmation_of(folder)
+    return notes
+
+
+def _objects_note(folder: RunFolder, trials: list[TrialSummary]) -> list[str]:
     numbers = {trial.number for trial in trials}
-    if confirmed and confirmed.is_overtaken:
-        notes.append("The search has found a better trial since `gpusched confirm` ran.")
-    elif confirmed and confirmed.verdict.winner not in (None, *numbers):
-        notes.append(f"Warning: on fresh seeds, another trial won. {confirmed.verdict.text}")
     described = {
         event.name
         for event in folder.read_events()
         if type(event) is Suggested and event.number in numbers and event.choice is not None
         if isinstance(event.value, str)
     }
-    if described:
-        names = ", ".join(sorted(described))
-        notes.append(f"Warning: the value of {names} is a Python object, and is only described.")
-    return notes + lines.further_studies(folder)
+    if not described:
+        return []
+    names = ", ".join(sorted(described))
+    return [f"Warning: the value of {names} is a Python object, and is only described."]

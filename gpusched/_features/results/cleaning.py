@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from gpusched._features.confirm.plan import latest_plan
-from gpusched._features.confirm.result import confirmation_of
 from gpusched._features.nodes.shared_folder import SharedSummary
 from gpusched._features.results import deleting
 from gpusched._features.results.listing import Reader
@@ -19,9 +17,11 @@ from gpusched._features.retention import beyond_best
 from gpusched._model.errors import GpuschedError, SetupError
 from gpusched._model.units import counted, show_size
 from gpusched._record.folder import RunFolder
+from gpusched._record.repeat_plan import plans_in
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views import lines
+from gpusched._views.confirmation import confirmation_of
 from gpusched._views.console import say
 
 _CLOCK_SKEW = 60.0  # between a trial's machine and a file server
@@ -78,8 +78,10 @@ def _ended_runs(studies: Sequence[RunFolder], read: Reader) -> list[RunSummary]:
             raise _still_going(study, f"it {lines.STATE_WORDS[state]}")
         if pid := _script_at_work(run):
             raise _still_going(study, f"its script is still running, as process {pid}")
-        if (confirmation := latest_plan(study)) and confirmation[0].is_live():
-            raise _still_going(study, "`gpusched confirm` is at work on it")
+        for repeats, _ in plans_in(study):
+            if repeats.is_live():
+                command = repeats.path.name.partition("-")[0]
+                raise _still_going(study, f"`gpusched {command}` is at work on it")
         runs.append(run)
     return runs
 
@@ -115,7 +117,8 @@ def _plan(folder: RunFolder, run: RunSummary, keep: int | None) -> _Plan:
     has_values = any(trial.is_candidate for trial in run.trials.values())
     if run.is_queue or (has_values and not (run.best or run.front())):  # as in a confirmation
         return _Plan(folder, ["everything, since none of its trials is better than another"])
-    best = _best_numbers(run, keep) | (_confirmed(folder) & run.trials.keys())
+    wanted = _wanted(folder, run, keep)
+    best = {number for numbers in wanted.values() for number in numbers}
     latest = [trial for trial in run.trials.values() if trial.replaced_by is None]
     resumable = {t.number for t in latest if t.state not in ("COMPLETE", "PRUNED")}
     kept = {number for last in best | resumable for number in _line_of(last, run)}
@@ -127,8 +130,7 @@ def _plan(folder: RunFolder, run: RunSummary, keep: int | None) -> _Plan:
             later.add(number)
         elif found[number]:
             plan.spare[number] = found[number]
-    reasons = {
-        "the best": best,
+    reasons = wanted | {
         "failed or cut short, for a resume": resumable,
         "linked to from files that stay": linked,
         "with files that changed after the trial": later,
@@ -139,30 +141,47 @@ def _plan(folder: RunFolder, run: RunSummary, keep: int | None) -> _Plan:
     return plan
 
 
-def _best_numbers(run: RunSummary, keep: int | None) -> set[int]:
-    """Also the best at the end of each `optimize` call, which a resumed script may load again."""
+def _wanted(folder: RunFolder, run: RunSummary, keep: int | None) -> dict[str, set[int]]:
+    """Finds the trials whose files are results, each under the first reason that holds for it."""
     if keep is None:
         typed = str(run.invocation.flags.get("keep_checkpoints")) if run.invocation else ""
         keep = max(1, int(typed)) if typed.isdecimal() else 1
     done = [trial for trial in run.trials.values() if trial.state in ("COMPLETE", "PRUNED")]
-    best = {trial.number for trial in [*run.front(), run.best, run.own_best] if trial}
-    if keep > 1 or not best:
-        best |= {trial.number for trial in done} - {*beyond_best(done, keep, run.directions)}
+    confirmed = confirmation_of(folder)
+    first = [confirmed.first.trial] if confirmed and confirmed.first else []
+    is_open = confirmed and confirmed.verdict.winner is None
+    best = [trial.number for trial in [*run.front(), run.best] if trial]
+    spare = set(beyond_best(done, keep, run.directions))
+    reasons = {
+        "the best of the search, and ranked first by confirm": [n for n in first if n in best],
+        "ranked first by confirm": first,
+        "the best of the search" if confirmed else "the best": best,
+        "this run's own best": [run.own_best.number] if run.own_best else [],
+        f"among the best {keep}" if best else "the furthest": [
+            trial.number for trial in done if trial.number not in spare and (keep > 1 or not best)
+        ],
+        "compared by confirm, which has no clear winner": [
+            row.candidate.trial for row in (confirmed.rows if confirmed and is_open else ())
+        ],
+        "in the lead when an earlier optimize call ended": _earlier_leaders(done, run),
+    }
+    left, wanted = set(run.trials), {}
+    for reason, numbers in reasons.items():
+        wanted[reason] = left.intersection(numbers)
+        left -= wanted[reason]
+    return wanted
+
+
+def _earlier_leaders(done: list[TrialSummary], run: RunSummary) -> list[int]:
+    """Finds the best trial at the end of each earlier call, which a resumed script may load."""
     leader: list[TrialSummary] = []
+    numbers = []
     for call in sorted({trial.call for trial in done})[:-1]:
         rivals = [*leader, *(trial for trial in done if trial.call == call)]
         beaten = set(beyond_best(rivals, 1, run.directions))
         leader = [trial for trial in rivals if trial.number not in beaten]
-        best.add(leader[0].number)
-    return best & run.trials.keys()
-
-
-def _confirmed(folder: RunFolder) -> set[int]:
-    """The winner on fresh seeds, or every candidate while that is open."""
-    if (confirmed := confirmation_of(folder)) is None:
-        return set()
-    winner = confirmed.verdict.winner
-    return {row.candidate.trial for row in confirmed.rows} if winner is None else {winner}
+        numbers.append(leader[0].number)
+    return numbers
 
 
 def _line_of(number: int, run: RunSummary) -> Iterator[int]:

@@ -68,6 +68,7 @@ def test_a_lucky_winner_is_found_out_and_the_search_is_left_alone(lab):
         *SLOTS, "--keep-checkpoints", 1,
     )  # fmt: skip
     (lab.path / "after").unlink()
+    assert "no confirmed winner" in lab.cli("best", "--confirmed", status=2).err
     before, result = files_in(lab.folder), confirm(lab)
     assert files_in(lab.folder) == before and not (lab.path / "after").exists()
     assert [(row["trial"], row["search_value"]) for row in result["ranking"]] == [
@@ -95,6 +96,9 @@ def test_a_lucky_winner_is_found_out_and_the_search_is_left_alone(lab):
     assert "No verdict" in again.out and again.out.endswith("confirm/trials/5\n")
     assert json.loads(lab.cli("status", "--json").out)["confirmation"] == result
     assert result["explanation"] in lab.cli("status").out
+    best, confirmed = lab.cli("best"), lab.cli("best", "--confirmed")
+    assert (json.loads(best.out), json.loads(confirmed.out)) == ({"x": 3}, {"x": 1})
+    assert "ranked trial 2 first" in best.err and "ranked trial 2 first" in confirmed.err
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
@@ -107,7 +111,7 @@ def test_a_stopped_confirmation_goes_on_and_grows(lab, stop):
             with open("starts", "a") as starts:
                 print(trial.number, saved.exists() and saved.read_text() == str(here.seed), file=starts)
             saved.write_text(str(here.seed))
-            if trial.number == 5:
+            if trial.number == 10_002 and not Path('waiting').exists():
                 Path("waiting").touch()
                 until("never")
             return x + here.seed
@@ -224,7 +228,7 @@ def test_the_searchs_files_stay_and_early_stopping_is_off(lab):
     assert [row["values"] for row in result["ranking"]] == [[1, 1], [2, 2]]
     assert {"best.pt", "model-1.pt"} == set(re.findall(r"\S+\.pt", result["notes"][0]))
     for repeat in (Path(each["dir"]) for each in result["ranking"][1]["repeats"]):
-        assert (repeat / "private/best.pt").read_text() == repeat.name
+        assert (repeat / "private/best.pt").read_text() > "10000"
 
 
 def test_a_sweeps_command_gets_the_seed(lab):
@@ -319,15 +323,15 @@ def test_repeats_keep_clear_of_the_numbers_of_a_search_that_has_gone_on(lab):
     lab.run(
         """
         def objective(trial):
-            if trial.number == 2 and not Path("stopped").exists():
-                Path("stopped").touch()
+            if trial.number == 10_001 and gpusched.current().dir.name == '2':
+                (gpusched.current().dir / "stopped").touch()
                 until("never")
             return trial.suggest_float("x", 0, 1) + trial.number
         """,
         "--cpu-slots", 1, "--trials", 1,
     )  # fmt: skip
     job = lab.start("confirm", "--seeds", 4)
-    lab.wait_for_file("stopped")
+    lab.wait_for_file("gpusched-runs/*/confirm/trials/*/stopped")
     assert "confirm` is at work" in lab.cli("clean", lab.folder, "--yes", status=2).err
     assert "gpusched: 4 repeats, 1 at once, on 1 CPU slot\n" in job.err
     lab.cli("control", "stop", lab.folder / "confirm")
@@ -338,30 +342,25 @@ def test_repeats_keep_clear_of_the_numbers_of_a_search_that_has_gone_on(lab):
     assert numbers[0] == 1 and sorted(numbers[1:]) == [7, 8, 9]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("goes_on", ["in its folder", "in a new run"])
-def test_a_later_trial_is_warned_of_the_file_that_a_repeat_named_by_its_number(lab, goes_on):
-    source = """
-        def objective(trial):
-            x, path = trial.suggest_float("x", 0, 1), Path(f"model-{trial.number:03}.txt")
-            Path("last-2.txt").write_text("")
-            if not path.exists():
-                path.write_text(str(x))
-            return float(path.read_text())
+def test_a_repeats_number_is_never_a_trials(lab):
+    lab.run(
         """
-    options = ["--cpu-slots", 1, "--trials", 2]
-    if goes_on == "in a new run":
-        options += ["--storage", "sqlite:///study.db", "--study-name", "s"]
-    lab.run(source, *options)
-    said = lab.cli("confirm", lab.folder, "--top", 1, "--seeds", 2).err
-    assert "named files by their numbers, such as model-002.txt" in said
-    (lab.path / "model-002.txt").unlink()
-    if goes_on == "in its folder":
-        lab.cli("resume", folder := lab.folder, "--trials", "+2")
-    else:
-        lab.cli("run", "study.py", *options, "--dir", folder := "later")
-    (warning,) = json.loads(lab.cli("status", folder, "--json").out)["warnings"]
-    assert warning.startswith("Trial 3 has the number of a repeat") and "model-003.txt" in warning
+        import random
+        def objective(trial):
+            x, path = trial.suggest_float("x", 0, 1), Path(f"ck_{trial.number}")
+            print(trial.number)
+            assert not path.exists()
+            path.write_text(str(x))
+            return x + random.random()
+        """,
+        *SLOTS, "--trials", 2,
+    )  # fmt: skip
+    confirm(lab, "--top", 1, "--seeds", 2)
+    lab.cli("resume", "--trials", "+2")
+    assert all(len(row["values"]) == 2 for row in confirm(lab, "--top", 2, "--seeds", 2)["ranking"])
+    assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 4
+    numbers = [int(log.read_text()) for log in lab.folder.glob("confirm/trials/*/output.log")]
+    assert sorted(numbers) == list(range(10_000, 10_000 + len(numbers))) and len(numbers) >= 4
 
 
 def test_a_verdict_says_that_the_search_has_since_found_a_better_trial(lab):
@@ -379,4 +378,4 @@ def test_a_verdict_says_that_the_search_has_since_found_a_better_trial(lab):
     lab.cli("resume", lab.folder, "--trials", "+1")
     assert "has since found trial 2, which is not compared" in lab.cli("status").out
     said = lab.cli("best").err
-    assert "a better trial since" in said and "another trial won" not in said
+    assert "ranked trial 1 first" in said and "trial 2 was found since" in said

@@ -5,16 +5,19 @@ import shlex
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpusched._features.confirm.plan import Candidate, Plan, latest_plan, read_plan
-from gpusched._features.confirm.ranking import LEVEL, Sample, Verdict, judge, ranked, sign_of
-from gpusched._features.confirm.seeding import TORCH_SEED
 from gpusched._model.events import TrialFinished, json_safe
 from gpusched._model.units import counted
 from gpusched._record.folder import RunFolder
+from gpusched._record.ranking import FIXED_SEED, LEVEL, Sample, Verdict, judge, ranked, sign_of
+from gpusched._record.repeat_plan import Candidate, Plan, plans_in, read_plan
 from gpusched._record.summary import RunSummary
-from gpusched._record.trial_summary import UNFINISHED_CAUSES, TrialSummary
+from gpusched._record.trial_summary import TrialSummary
 from gpusched._views.lines import show_params, show_path, show_value
 
+# A repeat's user attributes: a digest of its random generators' last states, and torch's seed.
+DRAWS, TORCH_SEED = "gpusched:draws", "gpusched:torch_seed"
+
+_GPU_NOISE = 1e-3  # relative: how far values may differ although torch had the same seed
 _MOST_FOLDERS = 10
 _MOST_BRIEF, _BRIEF_ROWS = 9, 3
 
@@ -27,51 +30,96 @@ class Row:
 
 
 def confirmation_of(folder: RunFolder) -> "Confirmation | None":
-    """The latest of a search, or the one whose own folder this is."""
-    found = (folder, plan) if (plan := read_plan(folder)) else latest_plan(folder)
-    if not found:
-        return None
-    result = Confirmation(*found, live=found[0].is_live())
-    if not plan:
+    """Reads a search's latest confirmation, or the one whose own folder this is."""
+    if (plan := read_plan(folder)) and not folder.path.name.startswith("retrain"):
+        return Confirmation(folder, plan, folder.is_live())
+    for latest, plan in plans_in(folder, "confirm")[:1]:
+        result = Confirmation(latest, plan, latest.is_live())
         result.note_later_trials(folder.summary())
-    return result
-
-
-def ended_repeats(plan: Plan, run: RunSummary) -> dict[tuple[int, int], TrialSummary]:
-    """By the candidate's trial and the seed."""
-    return {
-        key: trial
-        for trial in run.trials.values()
-        if trial.finished and trial.cause not in UNFINISHED_CAUSES and trial.replaced_by is None
-        if (key := plan.repeats.get(run.origin_of(trial.number)))
-    }
+        return result
+    return None
 
 
 class Confirmation:
     def __init__(self, folder: RunFolder, plan: Plan, live: bool) -> None:
         self._folder, self._plan, self._run = folder, plan, folder.summary()
-        self.is_overtaken = False
-        ended = ended_repeats(plan, self._run)
+        self.better_trial: int | None = None  # one that the search has found since
+        ended = plan.ended(self._run)
         rows = {candidate.trial: self._row(candidate, ended) for candidate in plan.candidates}
         ranking = ranked([row.sample for row in rows.values()], plan.direction)
         self.rows = [rows[sample.trial] for sample in ranking]
-        done, due = sum(len(row.repeats) for row in self.rows), len(rows) * len(plan.seeds)
-        self.state = "finished" if done == due else "running" if live else "stopped"
-        so_far = f"No verdict yet: {done} of {counted(due, 'repeat')} done."
-        self.verdict = (
-            judge(ranking, plan.direction) if done == due else Verdict("no verdict", so_far)
+        events = folder.read_events()
+        self._attrs = {e.number: e.user_attrs for e in events if isinstance(e, TrialFinished)}
+        done, due = sum(len(row.repeats) for row in self.rows), len(plan.wanted)
+        self.is_cut_short = done < due and self._shows_fixed_seed()
+        is_over = done == due or self.is_cut_short
+        self.state = "finished" if is_over else "running" if live else "stopped"
+        if is_over:
+            self.verdict = FIXED_SEED if self.is_cut_short else judge(ranking, plan.direction)
+        else:
+            so_far = f"No verdict yet: {done} of {counted(due, 'repeat')} done."
+            self.verdict = Verdict("no verdict", so_far)
+
+    @property
+    def first(self) -> Candidate | None:
+        """The confirmed winner: the set that a finished confirmation has ranked first."""
+        leader = self.rows[0]
+        is_usable = leader.sample.values and not leader.sample.infeasible
+        return leader.candidate if self.state == "finished" and is_usable else None
+
+    @property
+    def headline(self) -> str:
+        """One sentence that names the winner, for wherever the search's best trial is shown."""
+        if self.first is None:
+            return f"confirm has ranked no trial first. {self.verdict.text}"
+        mean = show_value(self.rows[0].sample.mean)
+        later = "" if self.better_trial is None else f"; trial {self.better_trial} was found since"
+        return (
+            f"On fresh seeds, confirm ranked trial {self.first.trial} first, with a mean of "
+            f"{mean} ({self.verdict.kind}{later})."
         )
 
+    @property
+    def has_failures(self) -> bool:
+        return any(t.state == "FAIL" for row in self.rows for t in row.repeats.values())
+
+    @property
+    def seeds_matter(self) -> bool:
+        """Whether two repeats of one set differ, in their values or in the numbers they drew."""
+        noise = 0 if self._fixed_torch_seed() is None else _GPU_NOISE
+        return any(
+            len(self._attr_values(DRAWS, row)) > 1
+            or not math.isclose(min(values), max(values), rel_tol=noise)
+            for row in self.rows
+            if (values := row.sample.values.values())
+        )
+
+    def _shows_fixed_seed(self) -> bool:
+        """Whether further seeds would add nothing, now that each set has had a repeat.
+
+        An accuracy can be the same twice by chance, so the search's value or another repeat must
+        agree too.
+        """
+        pairs = sum(max(0, len(row.sample.values) - 1) for row in self.rows)
+        like_search = any(row.candidate.value in row.sample.values.values() for row in self.rows)
+        has_support = pairs > 1 or like_search or self._fixed_torch_seed() is not None
+        is_tried = all(row.repeats for row in self.rows)
+        return pairs > 0 and has_support and is_tried and not self.seeds_matter
+
+    def _attr_values(self, name: str, *rows: Row) -> set[object]:
+        numbers = (row.repeats[seed].number for row in rows for seed in row.sample.values)
+        return {self._attrs.get(number, {}).get(name) for number in numbers}
+
     def note_later_trials(self, search: RunSummary) -> None:
-        """A verdict says nothing of a better trial that the search has found since."""
+        """Adds to the verdict that it leaves out a better trial that the search has found."""
         sign, objective = sign_of(self._plan.direction), self._plan.request.objective or 0
         trials = [*search.trials.values(), *search.best_elsewhere()]
-        losses = {
-            t.number: sign * t.values[objective] for t in trials if t.is_candidate and t.values
-        }
-        best = min(losses, key=losses.__getitem__, default=None)
-        if best is not None and all(losses[best] < sign * c.value for c in self._plan.candidates):
-            self.is_overtaken = True
+        losses = [
+            (sign * t.values[objective], t.number) for t in trials if t.is_candidate and t.values
+        ]
+        compared = (sign * c.value for c in self._plan.candidates if c.value is not None)
+        if losses and min(losses)[0] < min(compared):
+            best = self.better_trial = min(losses)[1]
             text = (
                 f"The search has since found trial {best}, which is not compared here. To include "
                 f"it: {self._command()}"
@@ -100,7 +148,7 @@ class Confirmation:
         return f"Confirmation of {sets} on {seeds}, to {plan.direction}{what}"
 
     def table(self) -> list[list[str]]:
-        """The first row has the columns' names."""
+        """Gives the ranking as text cells, below a row of the columns' names."""
         cells = [["Trial", "Mean", f"{LEVEL:.0%} interval", "Search saw", "Parameters"]]
         for row in self.rows:
             mean, interval = row.sample.mean, row.sample.interval
@@ -116,7 +164,7 @@ class Confirmation:
         return cells
 
     def notes(self) -> list[str]:
-        """What to know beside the verdict."""
+        """Lists what to know beside the verdict."""
         notes = [*self._plan.notes, *(note for row in self.rows for note in self._faults(row))]
         notes += [
             f"{self._run.name_of(path)} changed while the repeats ran, so they mix two versions."
@@ -129,13 +177,15 @@ class Confirmation:
                 f"The objective seeds torch itself, with {fixed} in every repeat, so this result "
                 "leaves out the luck of torch's random numbers."
             )
+        if self.is_cut_short:
+            notes.append("The other repeats were not run, since they would tell no more.")
         if self.verdict.kind == "fixed seed" or fixed is not None:
             notes.append(
                 "To vary it, seed from gpusched.current().seed, or from {seed} in a sweep."
             )
         if self.state == "stopped":
             notes.append(f"To go on: {self._command()}")
-        elif any(t.state == "FAIL" for row in self.rows for t in row.repeats.values()):
+        elif self.has_failures:
             notes.append(f"To try the failed repeats again: {self._command()} --rerun-failed")
         if numbers := [str(trial.number) for trial in self.rows[0].repeats.values()]:
             listed = ",".join(numbers[:_MOST_FOLDERS]) + ",..." * (len(numbers) > _MOST_FOLDERS)
@@ -147,13 +197,9 @@ class Confirmation:
         return notes
 
     def _fixed_torch_seed(self) -> object:
-        given = {row.repeats[seed].number: seed for row in self.rows for seed in row.sample.values}
-        used = {
-            event.user_attrs.get(TORCH_SEED)
-            for event in self._folder.read_events()
-            if isinstance(event, TrialFinished) and event.number in given
-        }
-        return used.pop() if len(used) == 1 < len(set(given.values())) else None
+        seeds = {seed for row in self.rows for seed in row.sample.values}
+        used = self._attr_values(TORCH_SEED, *self.rows)
+        return used.pop() if len(used) == 1 < len(seeds) else None
 
     def _faults(self, row: Row) -> list[str]:
         sample, faults = row.sample, []
@@ -179,7 +225,7 @@ class Confirmation:
         return f"gpusched confirm {search} --top {request.top} --seeds {request.seeds}{objective}"
 
     def brief_lines(self) -> list[str]:
-        """For a status that must fit on one screen."""
+        """Shortens `lines` for a status that must fit on one screen."""
         lines = self.lines()
         if len(lines) <= _MOST_BRIEF:
             return lines

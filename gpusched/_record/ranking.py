@@ -37,8 +37,15 @@ class Verdict:
     winner: int | None = None
 
 
+FIXED_SEED = Verdict(
+    "fixed seed",
+    "The repeats of a set give the same value: the script fixes its own seed, or draws no random "
+    "numbers.",
+)
+
+
 def interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """Student's, for the mean."""
+    """Computes Student's confidence interval for the mean."""
     if len(values) < 2:
         return None
     reach = _t_quantile(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
@@ -47,7 +54,7 @@ def interval(values: Sequence[float]) -> tuple[float, float] | None:
 
 @cache
 def _t_quantile(freedom: int) -> float:
-    """Where the two tails of the t distribution hold 1 - LEVEL."""
+    """Finds where the two tails of the t distribution hold 1 - LEVEL."""
     import mpmath
 
     def excess(t: float) -> object:
@@ -58,12 +65,12 @@ def _t_quantile(freedom: int) -> float:
 
 
 def sign_of(direction: str) -> int:
-    """A value times this is a loss."""
+    """Gives the factor that turns a value into a loss."""
     return -1 if direction == "maximize" else 1
 
 
 def ranked(samples: Sequence[Sample], direction: str) -> list[Sample]:
-    """By mean. Those that broke a constraint come after the others, and those without one last."""
+    """Sorts by mean. Sets that broke a constraint come later, and those without a value last."""
     sign = sign_of(direction)
     return sorted(samples, key=lambda s: (not s.values, s.infeasible > 0, sign * (s.mean or 0)))
 
@@ -78,11 +85,7 @@ def judge(ranking: Sequence[Sample], direction: str) -> Verdict:
     if not leader.values:
         return _undecided("no repeat gave a value")
     if repeated and all(len(set(sample.values.values())) == 1 for sample in repeated):
-        return Verdict(
-            "fixed seed",
-            "All repeats of a set are identical: the script fixes its own seed, or draws no "
-            "random numbers.",
-        )
+        return FIXED_SEED
     if leader.infeasible:
         return _undecided("every set broke a constraint or failed")
     if not others:
@@ -115,7 +118,7 @@ def judge(ranking: Sequence[Sample], direction: str) -> Verdict:
 
 
 def _gaps(leader: Sample, rival: Sample, direction: str) -> list[float]:
-    """By how much the leader is better, on each seed that both have."""
+    """Computes by how much the leader is better, on each seed that both have."""
     common = [seed for seed in leader.values if seed in rival.values]
     return [sign_of(direction) * (rival.values[seed] - leader.values[seed]) for seed in common]
 

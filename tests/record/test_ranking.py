@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gpusched._features.confirm.ranking import Sample, interval, judge, ranked
+from gpusched._record.ranking import Sample, interval, judge, ranked
 
 stats = pytest.importorskip("scipy.stats")
 
