@@ -4,13 +4,11 @@ import os
 import shlex
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 from lab import TWO_RANKS, needs
 
 from gpusched._features.files.private import trees
-from gpusched._features.files.private.paths import PathMap
 
 TWO = ("--cpu-slots", 2)
 
@@ -252,20 +250,6 @@ def test_torch_and_safetensors_are_warned_of_and_then_private(lab):
     shared, private = job.err.split("with private")
     assert "Trials 0 and 1 ran side by side and both overwrote best.pt" in shared
     assert "overwrote" not in private and job.out == "1 1\n"
-
-
-def test_links_and_dots_are_resolved_as_the_trial_sees_them(tmp_path):
-    home, own = f"{tmp_path.resolve()}/out", f"{tmp_path.resolve()}/own"
-    Path(own).mkdir()
-    Path(own, "up").symlink_to("../data")
-    Path(own, "loop").symlink_to("loop")
-    redirect, start = PathMap({home: own}).redirect, os.path.dirname(home)
-    assert redirect(start, "out/", True) == f"{own}/"
-    assert redirect(start, "out/up", True) == redirect(own, "../data", True) == f"{start}/data"
-    assert redirect(start, "out/up", False) == f"{own}/up"
-    assert redirect(home, ".", True) == own
-    for path in ("output", "out.txt", "other/out", "out/loop", "/proc/self/cwd/x"):
-        assert redirect(start, path, True) is None
 
 
 def test_a_file_and_a_folder_may_take_each_others_place(tmp_path):

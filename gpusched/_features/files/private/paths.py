@@ -1,9 +1,11 @@
-"""Where a path leads for a trial, whose private paths stand for its own versions."""
+"""The view of a trial whose private paths stand for its own versions."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
-_MOST_LINKS = 40  # as in the kernel
+from gpusched._tracing.views import Use, View
+
+Observer = Callable[[list[Use]], object]
 
 
 def _translate(path: str, table: Mapping[str, str], prefixes: tuple[str, ...]) -> str:
@@ -14,53 +16,28 @@ def _translate(path: str, table: Mapping[str, str], prefixes: tuple[str, ...]) -
     return path
 
 
-class PathMap:
-    def __init__(self, versions: Mapping[str, str]) -> None:
+class PathMap(View):
+    def __init__(self, versions: Mapping[str, str], observer: Observer | None = None) -> None:
         """The place of each private path's version. Neither has a symbolic link in it."""
-        self.versions = versions
+        self._versions, self._observer = dict(versions), observer
         self._originals = {version: path for path, version in versions.items()}
         self._private, self._stored = tuple(versions), tuple(self._originals)
+        self._parents = set(map(os.path.dirname, versions))
 
-    def stored(self, path: str) -> str:
-        return _translate(path, self.versions, self._private)
+    def find(self, path: str) -> str:
+        return _translate(path, self._versions, self._private)
 
-    def shown(self, path: str) -> str:
-        """The reverse of `stored`."""
-        return _translate(path, self._originals, self._stored)
+    def shown(self, place: str) -> str:
+        return _translate(place, self._originals, self._stored)
 
-    def redirect(self, start: str, path: str, follows: bool) -> str | None:
-        """What to give the kernel instead of `path`, if it passes through a private path.
+    def prepare(self, uses: Sequence[Use]) -> list[str] | None:
+        if self._observer:
+            self._observer(list(uses))
+        return super().prepare(uses)
 
-        `start` is the folder that it is relative to. `follows`: a link at its end is followed.
-        """
-        folder = self.shown(start)
-        is_affected, folder = folder != start, folder.rstrip("/")
-        names, links = path.split("/")[::-1], 0
-        while names:
-            name = names.pop()
-            if name == "..":
-                folder = folder.rpartition("/")[0]
-            elif name and name != ".":
-                entry = f"{folder}/{name}"
-                if entry == "/proc":  # its links would be the tracer's, not the trial's
-                    return None
-                stored = self.stored(entry)
-                is_affected |= stored != entry
-                if (target := _link(stored) if names or follows else None) is None:
-                    folder = entry
-                    continue
-                if (links := links + 1) > _MOST_LINKS:
-                    return None
-                names += target.split("/")[::-1]
-                folder = "" if target.startswith("/") else folder
-        stored = self.stored(folder)
-        if not is_affected and stored == folder:
+    def listing(self, folder: str) -> dict[str, str] | None:
+        if folder not in self._parents:
             return None
-        return stored + "/" if path.endswith("/") or not stored else stored
-
-
-def _link(path: str) -> str | None:
-    try:
-        return os.readlink(path)
-    except OSError:
-        return None
+        private = [path for path in self._private if os.path.dirname(path) == folder]
+        names = [*os.listdir(folder), *map(os.path.basename, private)]
+        return {name: self.find(os.path.join(folder, name)) for name in names}

@@ -1,0 +1,1 @@
+"""Sees, and redirects, the system calls with which a process uses files."""
