@@ -42,7 +42,8 @@ def done(lab):
 def stand_in_slurm(lab, tmp_path_factory):
     """Commands that accept job 8 and run nothing. A test runs the job's script itself."""
     folder = tmp_path_factory.mktemp("slurm")
-    for name, body in {"sbatch": "echo 8", "squeue": "", "scancel": "", "scontrol": ""}.items():
+    silent = dict.fromkeys(["squeue", "scancel", "scontrol", "srun"], "")
+    for name, body in (silent | {"sbatch": "echo 8"}).items():
         (folder / name).write_text(f"#!/bin/sh\n{body}\n")
         (folder / name).chmod(0o755)
     lab.env["PATH"] = f"{folder}{os.pathsep}{lab.env['PATH']}"

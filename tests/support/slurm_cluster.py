@@ -38,6 +38,7 @@ NodeName=alpha NodeAddr=127.0.0.1 Port=7001 CPUs=2 Gres=gpu:2
 NodeName=beta NodeAddr=127.0.0.1 Port=7002 CPUs=2 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=cancelling Nodes=ALL PreemptMode=CANCEL
+PartitionName=graceful Nodes=ALL PreemptMode=CANCEL GraceTime=3600
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import shutil
 import uuid
 from contextlib import closing, suppress
@@ -13,6 +12,7 @@ from optuna.artifacts import Boto3ArtifactStore, FileSystemArtifactStore
 from optuna.artifacts.exceptions import ArtifactNotFound
 
 from gpusched._model.errors import SetupError, one_line
+from gpusched._record.atomic import replacing
 from gpusched._study import compat
 
 CHECKPOINT = "checkpoint.tar"
@@ -94,15 +94,8 @@ def _is_access_denied(error: Exception) -> bool:
 
 
 def _write_to_folder(target: Path, content: IO[bytes]) -> None:
-    partial = target.with_suffix(".partial")
-    try:
-        with partial.open("wb") as file:
-            shutil.copyfileobj(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(target) as partial, partial.open("wb") as file:
+        shutil.copyfileobj(content, file)
 
 
 def _write_to_s3(store: Boto3ArtifactStore, key: str, content: IO[bytes]) -> None:

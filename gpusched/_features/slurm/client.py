@@ -5,7 +5,8 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -85,9 +86,16 @@ def _call(*command: str, environment: Mapping[str, str] | None = None) -> str:
     return done.stdout
 
 
-def submit(script: Path, first_index: int, environment: Mapping[str, str], warning: int) -> str:
-    """The id of the job array. The script is given its own path, to see whether nodes have it."""
-    answer = _call("sbatch", "--parsable", str(script), str(script), environment=environment)
+def submit(
+    script: Path,
+    options: Sequence[str],
+    first_index: int,
+    environment: Mapping[str, str],
+    warning: int,
+) -> str:
+    """Returns the job array's id. The script gets its own path, to see whether a node has it."""
+    command = "sbatch", *options, "--parsable", str(script), str(script)
+    answer = _call(*command, environment=environment)
     array = (answer.strip().splitlines() or [""])[-1].partition(";")[0]
     if not array.isdigit():
         raise SlurmError(f"sbatch named no job: {answer.strip()!r}. See whether squeue lists one.")
@@ -106,7 +114,7 @@ def submit(script: Path, first_index: int, environment: Mapping[str, str], warni
 
 
 def look_up(ids: Collection[str]) -> dict[str, Job]:
-    """Jobs of an array, as ARRAY_INDEX."""
+    """Asks squeue about jobs of an array, whose ids have the form ARRAY_INDEX."""
     arrays = ",".join({job.partition("_")[0] for job in ids})
     fields = ",".join(f"{field}:|" for field in _FIELDS)
     query = ["--noheader", "--array", "--states=all", f"--jobs={arrays}", f"--Format={fields}"]
@@ -133,13 +141,13 @@ def _job(row: str) -> Job | None:
 
 
 def _seconds(limit: str) -> float:
-    """From [[DAYS-]HOURS:]MINUTES:SECONDS, or a word for no limit."""
+    """Reads [[DAYS-]HOURS:]MINUTES:SECONDS. Any word means no limit."""
     parts = map(int, reversed(re.findall(r"\d+", limit)))
     return sum(n * unit for n, unit in zip(parts, (1, 60, 3600, 86_400), strict=False)) or math.inf
 
 
 def jobs_of(folder: RunFolder) -> dict[str, Job]:
-    """By node, but for those that are done. Empty on a machine without Slurm."""
+    """The job of each node that is not done. Empty on a machine without Slurm."""
     nodes = {name: node for name, node in folder.nodes().items() if not read_note(node, DONE)}
     ids = {name: job for name, node in nodes.items() if (job := read_note(node, JOB_ID))}
     if not ids or not shutil.which("squeue"):
@@ -157,14 +165,26 @@ def cancel(*jobs: str) -> None:
 
 
 def cancel_queued(jobs: Mapping[str, Job]) -> list[str]:
-    """Returns the nodes that were waiting."""
+    """Cancels the jobs that are still queued, and returns the names of their nodes."""
     queued = [name for name, job in jobs.items() if job.is_queued]
     if queued:
         cancel(*(jobs[name].id for name in queued))
     return queued
 
 
+def start_idle_step() -> subprocess.Popen[bytes] | None:
+    """Starts a step of this job that lasts until its input is closed. None without srun."""
+    with suppress(OSError):
+        return subprocess.Popen(
+            ["srun", "--overlap", "--ntasks=1", "--quiet", "--job-name=gpusched-signals", "cat"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+    return None
+
+
 def run_in_job(job: Job, *command: str) -> str:
-    """On the job's node, within its allocation."""
+    """Runs a command on the job's node, within its allocation, and returns its output."""
     own = _call("squeue", "--noheader", f"--jobs={job.id}", "--format=%A").strip()
     return _call("srun", f"--jobid={own}", "--overlap", "--ntasks=1", "--quiet", *command).strip()

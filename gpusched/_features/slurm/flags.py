@@ -1,5 +1,6 @@
 """The flags that send a study to Slurm."""
 
+import itertools
 import re
 import shlex
 from collections.abc import Mapping
@@ -32,6 +33,9 @@ def _sbatch_words(text: str) -> tuple[str, ...]:
         raise ValueError(str(reason).replace("No closing", "has no closing")) from None
     if not words or not words[0].startswith("-"):
         raise ValueError("is no sbatch option; write it as in --sbatch '--partition=gpu'")
+    for before, word in itertools.pairwise(words):  # sbatch would take it for the script's name
+        if not word.startswith("-") and not re.fullmatch(r"-\w|--[\w-]+", before):
+            raise ValueError(f"has {word!r}, which is neither an option nor an option's value")
     if any(re.search(r"[\x00-\x1f]", word) for word in words):
         raise ValueError("holds a line break or another control character")
     for why, names in _RESERVED.items():

@@ -1,6 +1,5 @@
 """The job script: an array in which each job is one node, queued and requeued by itself."""
 
-import math
 import re
 import shlex
 import sys
@@ -10,16 +9,9 @@ from pathlib import Path
 from gpusched._features.slurm import job_files
 from gpusched._features.slurm.flags import SlurmFlags
 from gpusched._features.slurm.job_files import JobSpec
-from gpusched._model.errors import SetupError
-from gpusched._model.settings import Settings
 from gpusched._record.folder import RunFolder
 
-GPU_OPTIONS = "--gres -G --gpus --gpus-per-node --gpus-per-task --gpus-per-socket"
-_CPU_OPTIONS = "-c --cpus-per-task --cpus-per-gpu --exclusive"
-_SECONDS_TO_CLOSE = 20  # after the trials' grace: to store their states and requeue the job
-_LATEST_SIGNAL = 65_535
-
-# Its names are prefixed, so that they meet none of the user's environment or setup commands.
+# The script's variables have a prefix, so that they clash with none of the user's.
 _BODY = """\
 trap '' USR1
 # The submitter names a file in the run folder. A node that cannot see it can leave no log.
@@ -49,35 +41,8 @@ PLAN
 """
 
 
-def resources(slurm: SlurmFlags, settings: Settings) -> list[str]:
-    """What each job asks for, unless --sbatch does."""
-    asked, slots = [], settings.cpu_slots or 1
-    if not settings.cpu_slots and not slurm.has_option(GPU_OPTIONS):
-        if not isinstance(settings.gpus, int):
-            raise SetupError("With --slurm-nodes, --gpus is a count for each node, as in --gpus 8.")
-        asked.append(f"--gres=gpu:{settings.gpus}")
-    if isinstance(settings.gpus, int):
-        slots = settings.gpus * (settings.per_gpu if isinstance(settings.per_gpu, int) else 1)
-    return asked if slurm.has_option(_CPU_OPTIONS) else [*asked, f"--cpus-per-task={slots}"]
-
-
-def warning_seconds(settings: Settings) -> int:
-    """How long before its time limit a node is told to stop."""
-    return min(math.ceil(settings.grace) + _SECONDS_TO_CLOSE, _LATEST_SIGNAL)
-
-
-def job_script(spec: JobSpec, slurm: SlurmFlags, settings: Settings, indices: Sequence[int]) -> str:
-    whole = list(indices) == list(range(slurm.slurm_nodes))
-    own = [
-        "--job-name=" + re.sub(r"[^\w.-]+", "-", Path(spec.folder).name, flags=re.ASCII),
-        "--array=" + (f"0-{slurm.slurm_nodes - 1}" if whole else ",".join(map(str, indices))),
-        "--nodes=1",
-        *resources(slurm, settings),
-        "--requeue",
-        f"--signal=B:USR1@{warning_seconds(settings)}",
-        "--output=/dev/null",
-    ]
-    options = [*own, *(" ".join(map(_for_sbatch, words)) for words in slurm.sbatch)]
+def job_script(spec: JobSpec, slurm: SlurmFlags, options: Sequence[Sequence[str]]) -> str:
+    lines = [" ".join(map(_for_sbatch, words)) for words in options]
     body = _BODY.format(
         unseen=job_files.FOLDER_UNSEEN,
         home=shlex.quote(str(RunFolder(Path(spec.folder), job_files.node_name("")).home)),
@@ -90,11 +55,11 @@ def job_script(spec: JobSpec, slurm: SlurmFlags, settings: Settings, indices: Se
         python=shlex.quote(slurm.slurm_python or sys.executable),
         spec=job_files.spec_text(spec),
     )
-    return "#!/bin/bash\n" + "".join(f"#SBATCH {option}\n" for option in options) + "\n" + body
+    return "#!/bin/bash\n" + "".join(f"#SBATCH {line}\n" for line in lines) + "\n" + body
 
 
 def _for_sbatch(word: str) -> str:
-    """It reads quotes and backslashes much as a shell does, but expands nothing."""
+    """Quotes a word for an #SBATCH line, where quotes work as in a shell but nothing expands."""
     if re.fullmatch(r"[\w%+,./:=@-]+", word):
         return word
     return '"' + re.sub(r'(["\\])', r"\\\1", word) + '"'

@@ -144,10 +144,15 @@ class JobSupervisor:
         return 128 - status if status < 0 else status
 
     def _log_until_exit(self, child: int, output: int) -> int:
+        """Logs the scheduler's output, stops it if the job must end, and returns its status."""
         told = asked = False
         with closing(Children()) as children:
+            # When a pre-emption's grace time begins, Slurm signals only the steps of the job.
+            step = client.start_idle_step()
             children.readers[output] = self._log.write
-            while (status := children.take_exit_codes().get(child)) is None:
+            while child not in (ended := children.take_exit_codes()):
+                if step and step.pid in ended and client.look_up([self._job])[self._job].preempted:
+                    self._received.add(signal.SIGUSR1)  # stop first, and only then requeue
                 if self._received and not told:
                     told = True
                     os.kill(child, signal.SIGTERM)
@@ -155,7 +160,9 @@ class JobSupervisor:
                     asked = True
                     self._consider_requeue()
                 children.serve(0.1)
-        return status
+        if step and step.stdin:
+            step.stdin.close()
+        return ended[child]
 
     def _consider_requeue(self) -> None:
         job = client.look_up([self._job])[self._job]

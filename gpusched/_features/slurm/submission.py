@@ -18,7 +18,15 @@ from gpusched._features.nodes.view import watch_nodes
 from gpusched._features.slurm import client, job_files
 from gpusched._features.slurm.flags import SLURM_OPTIONS, parse_slurm_flags
 from gpusched._features.slurm.job_nodes import JobStates
-from gpusched._features.slurm.job_script import GPU_OPTIONS, job_script, resources, warning_seconds
+from gpusched._features.slurm.job_script import job_script
+from gpusched._features.slurm.sbatch_options import (
+    GPU_OPTIONS,
+    options_from_variables,
+    resources,
+    sbatch_options,
+    warning_seconds,
+    without_clashing_variables,
+)
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._model.settings import BUDGET, RUN_OPTIONS, STORAGE_VARIABLE, parse_settings
@@ -83,6 +91,9 @@ class _Submission:
     ) -> None:
         self._slurm_flags = {k: v for k, v in typed.flags.items() if k in SLURM_OPTIONS}
         self.slurm = parse_slurm_flags(self._slurm_flags)
+        if implied := options_from_variables(self.slurm, typed.flags, os.environ):
+            self._slurm_flags["sbatch"] = [shlex.join(implied), *typed.flags.get("sbatch", ())]
+            self.slurm = parse_slurm_flags(self._slurm_flags)
         self._resumed, self._rerun_failed = resumed, rerun_failed
         self._notes: list[str] = []
         self._warnings: list[str] = []
@@ -140,8 +151,12 @@ class _Submission:
             self._notes.append(f"Set {STORAGE_VARIABLE} to the storage's URL before you submit it.")
         for name in known_secrets().typed:
             self._notes.append(f"Export the command's secret as {name} before you submit it.")
+        if names := ", ".join(sorted(name for name in os.environ if name.startswith("SBATCH_"))):
+            self._notes.append(f"Unset {names} before you submit it: variables beat #SBATCH lines.")
         say(self._notes)
-        return job_script(spec, self.slurm, self.settings, range(self.slurm.slurm_nodes))
+        indices = range(self.slurm.slurm_nodes)
+        options = sbatch_options(folder.path, self.slurm, self.settings, indices)
+        return job_script(spec, self.slurm, options)
 
     def submit(self) -> RunFolder:
         client.require("sbatch")
@@ -183,10 +198,13 @@ class _Submission:
         ignore_for_git(folder.path)
         store_secrets(folder.path)
         script = folder.path / job_files.SCRIPT
-        job_files.write_whole(script, job_script(spec, self.slurm, self.settings, indices))
+        options = sbatch_options(folder.path, self.slurm, self.settings, indices)
+        job_files.write_whole(script, job_script(spec, self.slurm, options))
+        words = [word for line in options for word in line]
+        environment = without_clashing_variables(self._environment())
         try:
             warning = warning_seconds(self.settings)
-            array = client.submit(script, indices[0], self._environment(), warning)
+            array = client.submit(script, words, indices[0], environment, warning)
         except SetupError as error:
             asked = f"\nEach job asks for {self._resources}, unless --sbatch says otherwise."
             raise SetupError(

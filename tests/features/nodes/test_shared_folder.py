@@ -140,6 +140,7 @@ def test_a_printed_script_is_valid_keeps_text_as_text_and_has_no_password(lab):
         (["--gpus", "0,1"], "Give --gpus a count"),
         (["--sbatch", "-N 4"], "cannot have -N"),
         (["--sbatch", "partition=gpu"], "is no sbatch option"),
+        (["--sbatch", "-p gpu other.sh"], "neither an option nor an option's value"),
         (["--sbatch", "--comment='a\nb'"], "line break"),
         (["--slurm-setup", "export DB=postgresql://me:pw@db/x"], "holds a secret"),
         (["--slurm-print", "--", "\udcff"], "is no UTF-8"),

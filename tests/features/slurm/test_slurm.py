@@ -204,6 +204,54 @@ def test_pre_empted_nodes_are_requeued_and_resume(head, partition):
     head.assert_whole(from_checkpoints=2)
 
 
+def test_a_trial_saves_within_a_pre_emptions_grace_time(lab, head):
+    lab.write("""
+        def save(*_):
+            job = os.environ["SLURM_JOB_ID"]
+            state = subprocess.check_output(["squeue", "-h", "-j", job, "-o%T"], text=True)
+            (gpusched.current().checkpoint_dir / "state").write_text(state.strip())
+            sys.exit(1)
+
+        def objective(trial):
+            if (saved := gpusched.current().checkpoint_dir / "state").exists():
+                return float(saved.read_text() == "RUNNING")
+            signal.signal(signal.SIGTERM, save)
+            Path("here").touch()
+            until("never")
+    """)
+    options = ["--slurm-nodes", 1, "--cpu-slots", 1, "--trials", 1, "--dir", "run"]
+    submitter = head.start("run", "study.py", *options, "--sbatch", "-p graceful")
+    lab.wait_for_file("here")
+    wait_for(lambda: "gpusched-signals" in head.slurm.run("squeue", "--steps", "-o%j"))
+    urgent = ["--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null"]
+    head.slurm.run("sbatch", *urgent, "--wrap=true")
+    submitter.finish()
+    assert [trial["values"] for trial in head.status()["trials"]] == [None, [1]]
+    assert "pre-empted, and is requeued" in (lab.path / "run/nodes/node-0/output.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "asked"),
+    [
+        (["--gpus", 1, "--sbatch", "-p main -t 10"], "main 10:00 gres:gpu:1 N/A"),
+        (["--cpu-slots", 1], "cancelling 20:00 N/A N/A"),
+        ([], "cancelling 20:00 gres:gpu:2 gres:gpu:2"),
+    ],
+)
+def test_options_beat_sbatchs_variables_which_fill_in_the_rest(lab, head, options, asked):
+    lab.write("def objective(trial): return 0")
+    variables = {"PARTITION": "cancelling", "TIMELIMIT": "20", "GRES": "gpu:2", "GPUS": "2"}
+    variables |= {"ARRAY_INX": "5-6", "WAIT": "1"}
+    head.cli(
+        *("run", "study.py", "--slurm-nodes", 1, "--dir", "run", "--slurm-detach", *options),
+        "--sbatch=--hold",
+        env={f"SBATCH_{name}": value for name, value in variables.items()},
+    )
+    fields = "--Format=Partition,TimeLimit,tres-per-node,tres-per-job"
+    assert head.slurm.jobs() == [head.job(0)]
+    assert head.slurm.run("squeue", "-h", fields).replace("/gpu", ":gpu").split() == asked.split()
+
+
 def test_nodes_are_requeued_at_the_time_limit(lab, head):
     submitter = head.hang("--sbatch", "--time=10")
     # Slurm warns the one in time. The other's limit is over before any warning.
