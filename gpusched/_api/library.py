@@ -1,6 +1,6 @@
 """The three ways to run a study from Python."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from typing import Any
 
@@ -15,7 +15,7 @@ from gpusched._api.search import Search, make_search
 from gpusched._api.session import current_session
 from gpusched._api.signals import stopping_on_signals
 from gpusched._model.settings import Duration, Options
-from gpusched._study.source import Callback
+from gpusched._study.source import Callback, Callbacks
 from gpusched._study.ties import break_ties_in_database
 from gpusched._views.live import check_views
 from gpusched._views.wording import rewording_errors
@@ -120,8 +120,11 @@ def _prepare(search: Search) -> Execution | None:
     return execution
 
 
-def run_search(search: Search) -> None:
+def run_search(search: Search, is_enough: Callable[[], bool] | None = None) -> None:
+    """`is_enough` is asked after each trial, and ends the run at once by returning true."""
     if execution := _prepare(search):
+        if is_enough:
+            search.hooks = Callbacks([lambda *_: execution.interrupt() if is_enough() else None])
         with closing(execution), stopping_on_signals(execution, own_loop=True):
             serve_study(execution, lambda: None)
         raise_ending(execution)

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from gpusched._model.errors import SetupError
 from gpusched._model.events import json_safe
+from gpusched._record.atomic import write_atomically
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import UNFINISHED_CAUSES, TrialSummary
@@ -74,13 +75,9 @@ def read_plan(folder: RunFolder) -> Plan | None:
 
 
 def write_plan(folder: RunFolder, plan: Plan) -> None:
-    partial = folder.path / f".{_FILE}.partial"
+    content = msgspec.json.encode(json_safe(msgspec.to_builtins(plan)))
     try:
-        with partial.open("wb") as file:
-            file.write(msgspec.json.encode(json_safe(msgspec.to_builtins(plan))))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(folder.path / _FILE)
+        write_atomically(folder.path / _FILE, content)
     except OSError as error:
         raise SetupError(f"{folder.path} cannot be written: {error.strerror}.") from None
 

@@ -286,7 +286,7 @@ class RunSummary:
 
     @property
     def is_confirmation(self) -> bool:
-        return self.kind == "confirmation"
+        return self.kind in ("confirmation", "retraining")
 
     @property
     def directions(self) -> tuple[str, ...]:
@@ -295,7 +295,7 @@ class RunSummary:
     @property
     def is_ranked(self) -> bool:
         """Whether one value can be better than another."""
-        return self.kind not in ("unranked", "confirmation")
+        return self.kind not in ("unranked", "confirmation", "retraining")
 
     def objective_name(self, index: int) -> str:
         if index < len(self.objective_names):

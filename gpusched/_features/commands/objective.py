@@ -5,13 +5,14 @@ import os
 import shlex
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import optuna
 
 from gpusched._features.commands.child import REPORT_DESCRIPTOR, CannotStart, Child
+from gpusched._features.commands.sweep.appending import with_arguments
 from gpusched._features.commands.sweep.arguments import Delivery
 from gpusched._features.commands.sweep.command_line import JSON_FILE, TRIAL_FACTS, CommandLine
 from gpusched._features.commands.sweep.space import (
@@ -63,6 +64,11 @@ class SweptCommand:
     @property
     def command_line(self) -> CommandLine:
         return self.delivery.command_line
+
+    def with_arguments(self, arguments: Sequence[str]) -> "SweptCommand":
+        """Gives the same objective with further arguments at the end of its command."""
+        words = with_arguments(self.command_line.words, arguments)
+        return replace(self, command_line=replace(self.command_line, words=words))
 
     def __call__(self, trial: optuna.Trial) -> list[float]:
         values = {

@@ -102,7 +102,7 @@ class ConfirmSession(RepeatSession):
             return result.is_cut_short
 
         if done < due and not (before.is_cut_short and not (reruns and before.has_failures)):
-            run_search(search)
+            run_search(search, is_enough=has_fixed_seed)
 
     def _result(self, folder: RunFolder, plan: Plan) -> tuple[list[str], bool]:
         result = Confirmation(folder, plan, live=False)

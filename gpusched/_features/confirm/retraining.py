@@ -17,7 +17,7 @@ from gpusched._features.confirm.session import (
     own_best,
 )
 from gpusched._model.errors import SetupError
-from gpusched._model.text import Secrets
+from gpusched._model.text import known_secrets
 from gpusched._record.folder import RunFolder
 from gpusched._record.repeat_plan import Plan, Request, next_folder, plans_in
 from gpusched._record.summary import RunSummary
@@ -129,7 +129,7 @@ class RetrainSession(RepeatSession):
     def _command_line(self) -> str:
         words = ["gpusched", "retrain", show_path(self._search_folder.path)]
         words += ["--trial", str(self._number), "--seeds", str(self._request.seeds)]
-        arguments = Secrets(os.environ).hide_in_data(self._arguments)
+        arguments = known_secrets().hide_in_data(self._arguments)
         return shlex.join([*words, "--", *arguments] if arguments else words)
 
 

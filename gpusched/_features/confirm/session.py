@@ -28,7 +28,7 @@ from gpusched._model.assignment import SEED_LIMIT
 from gpusched._model.errors import RunFailed, SetupError
 from gpusched._model.events import Invocation, RunKind
 from gpusched._model.settings import BUDGET, RUN_OPTIONS, STUDY_OPTIONS, Settings
-from gpusched._model.text import Secrets, as_json
+from gpusched._model.text import as_json, known_secrets
 from gpusched._model.units import counted
 from gpusched._record.folder import RunFolder
 from gpusched._record.ranking import sign_of
@@ -194,7 +194,7 @@ class RepeatSession(RerunSession):
         typed = super().invocation()
         if self._planned is None:
             return typed
-        args, flags = Secrets(os.environ).hide_in_data((self._arguments, self._own_flags))
+        args, flags = known_secrets().hide_in_data((self._arguments, self._own_flags))
         return Invocation(self.command, typed.cwd, typed.script, typed.module, args, flags)
 
     def _folder_for(self, study: Any, settings: Settings) -> RunFolder:
@@ -208,7 +208,7 @@ class RepeatSession(RerunSession):
         self._check_directions(study)
         chosen, place = self._choose(study), self._place()
         folder, earlier = place.folder, place.earlier
-        if not folder.claim_for_process(b"", only_if_new=False):
+        if not folder.claim_for_process({}, only_if_new=False):
             raise folder.in_use()
         with closing(RepeatStudy(study, folder.journal, place.first_free)) as repeat_study:
             run = folder.summary()

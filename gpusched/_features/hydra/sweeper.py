@@ -1,8 +1,8 @@
 """`hydra/sweeper=gpusched`: the Optuna sweeper's configuration as a study on the pool."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import optuna
@@ -45,6 +45,11 @@ class SweptApplication:
     application: Application
     space: Space
     extend_space: Callable[[DictConfig, optuna.Trial], object] | None
+    last_overrides: tuple[str, ...] = ()
+
+    def with_arguments(self, arguments: Sequence[str]) -> "SweptApplication":
+        """Gives the same objective with further overrides, which win over its parameters."""
+        return replace(self, last_overrides=tuple(arguments))
 
     def __call__(self, trial: optuna.Trial) -> Any:
         for parameter in self.space.parameters:
@@ -56,7 +61,8 @@ class SweptApplication:
             trial.set_user_attr("hydra_output_dir", HydraConfig.get().runtime.output_dir)
             return task(config)
 
-        result = self.application.run(self.space.overrides(trial.params), _job_number(trial), call)
+        overrides = [*self.space.overrides(trial.params), *self.last_overrides]
+        result = self.application.run(overrides, _job_number(trial), call)
         if result.error:
             raise result.error
         return result.value
