@@ -18,11 +18,12 @@ def _deliver(request: Request) -> None:
 
     folder = live_folder(request.folder)
     if folder.is_shared:
-        from gpusched._features.slurm.job_nodes import JobsOrder
+        from gpusched._features.control.nodes import give_to_nodes
+        from gpusched._features.slurm.job_nodes import SlurmJobs
 
-        to_nodes = JobsOrder(folder, request.order, request.node, request.words)
-        obeyed = to_nodes.give()
-        say(to_nodes.answers, sys.stdout if obeyed else sys.stderr)
+        jobs = SlurmJobs(folder)
+        answers, obeyed = give_to_nodes(folder, request.order, request.words, request.node, jobs)
+        say(answers, sys.stdout if obeyed else sys.stderr)
         raise typer.Exit(0 if obeyed else 2)
     if request.node is not None:
         raise SetupError("This run has one node, so leave --node out.")

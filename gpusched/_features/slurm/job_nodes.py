@@ -6,8 +6,6 @@ import sys
 import time
 from collections.abc import Sequence
 
-from gpusched._features.control import orders
-from gpusched._features.nodes.control import NodesOrder
 from gpusched._features.nodes.shared_folder import node_summary
 from gpusched._features.nodes.view import NodeState, NodeStates
 from gpusched._features.slurm import client, job_files
@@ -86,40 +84,34 @@ def _ending(job: Job | None) -> str:
     return f"Slurm ended its job as {job.state}{job.reason and f' ({job.reason})'}."
 
 
-class JobsOrder(NodesOrder):
-    """`words` spell the order for `gpusched control`."""
+class SlurmJobs:
+    """What `gpusched control` needs of the jobs of a run."""
 
-    def __init__(
-        self, folder: RunFolder, order: orders.Order, name: str | None, words: Sequence[str]
-    ) -> None:
-        super().__init__(folder, order, name)
+    def __init__(self, folder: RunFolder) -> None:
         root = root_of(folder)  # a script's further studies have no jobs of their own
-        self._jobs, self._homes, self._words = client.jobs_of(root), root.nodes(), words
+        self._jobs, self._homes = client.jobs_of(root), root.nodes()
 
-    def give(self) -> bool:
-        meant = {name: job for name, job in self._jobs.items() if self.name in (None, name)}
-        if isinstance(self.order, orders.Stop | orders.Finish):
-            for name in client.cancel_queued(meant):
-                self.answers.append(f"{name}: Its job was still queued, and is cancelled.")
-            for name, job in meant.items():
-                has_started = job_files.has_logged_in_this_job(self._homes[name])
-                if not (job.is_queued or job.is_over or has_started):
-                    client.cancel(job.id)  # it takes no orders yet, and would go on
-                    self.addressees.pop(name, None)
-                    self.answers.append(f"{name}: Its job was still starting, and is cancelled.")
-        elif isinstance(self.order, orders.Pause) and self.name is None:
-            for name in (name for name, job in meant.items() if job.is_queued):
-                self.answers.append(f"{name}: It is still queued, and will not start paused.")
-        return super().give()
+    def queued(self) -> list[str]:
+        return [name for name, job in self._jobs.items() if job.is_queued]
 
-    def _deliver(self, name: str, node: RunFolder) -> str:
-        """A run takes orders only from its own machine."""
+    def cancel_unstarted(self, only: str | None) -> dict[str, str]:
+        meant = {name: job for name, job in self._jobs.items() if only in (None, name)}
+        cancelled = dict.fromkeys(client.cancel_queued(meant), "queued")
+        for name, job in meant.items():
+            has_started = job_files.has_logged_in_this_job(self._homes[name])
+            if not (job.is_queued or job.is_over or has_started):
+                client.cancel(job.id)
+                cancelled[name] = "starting"
+        return cancelled
+
+    def relay(self, name: str, node: RunFolder, words: Sequence[str]) -> str | None:
+        """A run takes orders only from its own machine, so srun gives the order there."""
         job, home = self._jobs.get(name), self._homes.get(name, node)
         if not job or job.state != "RUNNING" or home.lock_host() in (None, socket.gethostname()):
-            return super()._deliver(name, node)
+            return None
         spec = job_files.read_spec(home)
         python = str((spec and spec.slurm_flags.get("slurm_python")) or sys.executable)
-        command = ["-m", "gpusched", "control", *self._words, str(node.path), "--node", name]
+        command = ["-m", "gpusched", "control", *words, str(node.path), "--node", name]
         try:
             return client.run_in_job(job, python, *command).removeprefix(f"{name}: ")
         except client.SlurmError as error:  # the node's refusal, then srun's note of its status
