@@ -15,7 +15,7 @@ def whole(folder: RunFolder) -> RunFolder:
     """If nodes share the folder, it reads all of them as one run."""
     if not folder.is_shared:
         return RunFolder(folder.path)
-    from gpusched._features.nodes.shared_folder import SharedFolder
+    from gpusched._record.shared_folder import SharedFolder
 
     return SharedFolder(folder.path)
 

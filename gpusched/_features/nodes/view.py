@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TextIO
 
-from gpusched._features.nodes.shared_folder import node_summary
 from gpusched._model import events as ev
 from gpusched._model.settings import Settings
 from gpusched._record.folder import RunFolder
+from gpusched._record.shared_folder import node_summary
 from gpusched._record.summary import RunSummary
 from gpusched._views import lines
 from gpusched._views.console import say

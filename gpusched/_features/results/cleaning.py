@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from gpusched._features.nodes.shared_folder import SharedSummary
 from gpusched._features.results import deleting
 from gpusched._features.results.listing import Reader
 from gpusched._features.retention import beyond_best
@@ -18,6 +17,7 @@ from gpusched._model.errors import GpuschedError, SetupError
 from gpusched._model.units import counted, show_size
 from gpusched._record.folder import RunFolder
 from gpusched._record.repeat_plan import plans_in
+from gpusched._record.shared_folder import SharedSummary
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views import lines

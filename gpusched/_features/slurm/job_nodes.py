@@ -6,12 +6,12 @@ import sys
 import time
 from collections.abc import Sequence
 
-from gpusched._features.nodes.shared_folder import node_summary
 from gpusched._features.nodes.view import NodeState, NodeStates
 from gpusched._features.slurm import client, job_files
 from gpusched._features.slurm.client import Job
 from gpusched._model.errors import SetupError
 from gpusched._record.folder import RunFolder
+from gpusched._record.shared_folder import node_summary
 from gpusched._record.summary import RunSummary
 from gpusched._script.resume import root_of
 from gpusched._views.lines import show_path

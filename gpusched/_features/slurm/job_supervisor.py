@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from gpusched._features.nodes.shared_folder import SharedFolder, node_summary
 from gpusched._features.slurm import client, job_files
 from gpusched._features.slurm.client import Job
 from gpusched._features.slurm.job_files import JobSpec
@@ -24,6 +23,7 @@ from gpusched._model.settings import Settings
 from gpusched._model.text import known_secrets, shorten
 from gpusched._record.folder import RunFolder
 from gpusched._record.output import OutputLog
+from gpusched._record.shared_folder import SharedFolder, node_summary
 from gpusched._record.stored_secrets import recall_secrets
 from gpusched._worker.process_tree import Children, die_with_parent
 
