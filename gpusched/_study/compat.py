@@ -136,6 +136,30 @@ def random_generators(sampler: BaseSampler) -> list[Any]:
     return [part.rng for part in parts if isinstance(part, LazyRandomState)]
 
 
+def has_generator(sampler: Any) -> bool:
+    """A sampler makes its generator when it is given a seed, or else when it first draws."""
+    return sampler._rng._rng is not None
+
+
+def qmc_settings(sampler: Any) -> tuple[str, bool, int]:
+    """The kind of sequence, whether it is scrambled, and its seed."""
+    return sampler._qmc_type, sampler._scramble, sampler._seed
+
+
+def next_qmc_point(sampler: Any, study: Study, space: dict[str, BaseDistribution]) -> int:
+    """Raises the count of points that the sampler keeps in the study, and returns it."""
+    return int(sampler._find_sample_id(study, space))
+
+
+def value_at(share: float, span: BaseDistribution) -> Any:
+    """The number that lies this share of the way through a range, on the range's own scale."""
+    import numpy
+    from optuna._transform import _SearchSpaceTransform
+
+    scale = _SearchSpaceTransform({"": span}, transform_0_1=True)
+    return scale.untransform(numpy.array([share]))[""]
+
+
 def seed_sampler(sampler: BaseSampler, seed: int) -> None:
     """As if it had been made with this seed."""
     for generator in random_generators(sampler):

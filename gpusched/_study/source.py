@@ -31,7 +31,7 @@ from gpusched._study.planning import Budget
 from gpusched._study.recovery import recover
 from gpusched._study.reports import Reports
 from gpusched._study.requests import Requests
-from gpusched._study.starter import Starter, StoredStarter
+from gpusched._study.starter import Starter, StoredStarter, reseed_apart
 from gpusched._study.storage.mirror import Mirror
 from gpusched._study.storage.opening import quickest
 from gpusched._study.storage.proxy import (
@@ -107,11 +107,15 @@ class StudySource:
         if not is_private(real):
             self._acquire_lease()
         settings = self._settings
+        if resumed and settings.seed is not None:  # as when the run began
+            compat.seed_sampler(study.sampler, settings.seed)
+        self._store.draw_by_number()
         if resumed:
             with self._sampling(), self._lease.exclusive() if self._lease else nullcontext():
                 self._starter.redo = recover(self._store, self._reports, settings.rerun_failed)
             compat.set_stopped(study, False)
-            study.sampler.reseed_rng()  # or a seeded one would suggest its first points again
+            # A seeded sampler would otherwise suggest its first points again.
+            reseed_apart(study.sampler, len(self._store.all_trials()))
         trials = self._starter.read_trials()
         self.size = len(trials)
         if not (resumed or self._lease):

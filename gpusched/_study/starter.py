@@ -38,7 +38,9 @@ class Starter:
         plan = self._plan(self.read_trials() if budget.is_common(self._study) else [], budget, None)
         if plan.replaces:
             return self._store.open_replacement(self.redo.pop(0))
-        return self._store.open_new() if plan.supply is Supply.READY else plan.supply
+        if plan.supply is not Supply.READY:
+            return plan.supply
+        return self._store.open_new() or Supply.LATER
 
     def _plan(self, trials: list[FrozenTrial], budget: Budget, met: Collection[str] | None) -> Plan:
         plan = plan_next(self._study, trials, budget, self.redo, self._running, met)
@@ -84,7 +86,7 @@ class StoredStarter(Starter):
         elif isinstance(answer, optuna.Trial) and not self._has_started:
             self._has_started = True
             if any(map(self._is_anothers, self._store.all_trials())):
-                _reseed_apart(self._study.sampler, answer.number)
+                reseed_apart(self._study.sampler, answer.number)
         return answer
 
     def wake(self) -> None:
@@ -124,10 +126,11 @@ class StoredStarter(Starter):
                 plan = lease.coordinator().plan(rivals, budget, self._read_and_plan)
             if plan.supply is not Supply.READY:
                 return plan.supply
-            if plan.replaces:
-                trial = self._replace(plan.replaces, plan.seen)
-            else:
-                trial = self._store.open_new(any(t.state == TrialState.WAITING for t in plan.seen))
+            is_queued = any(t.state == TrialState.WAITING for t in plan.seen)
+            old = plan.replaces
+            trial = self._replace(old, plan.seen) if old else self._store.open_new(is_queued)
+        if trial is None:
+            return Supply.LATER
         coordinator = lease.coordinator(others_show=trial.number > len(plan.seen))
         if coordinator.is_surplus(trial.number, plan, budget, self._store.all_trials):
             self._mark(trial, system_attrs.SURPLUS)
@@ -202,8 +205,8 @@ class StoredStarter(Starter):
         return system_attrs.is_from_another_process(trial)
 
 
-def _reseed_apart(sampler: BaseSampler, number: int) -> None:
-    """Numbers that no other run's copy of it has, which still follow from the seed."""
+def reseed_apart(sampler: BaseSampler, number: int) -> None:
+    """Gives the sampler numbers that no other run's copy has, and that follow from its seed."""
     generators = compat.random_generators(sampler)
     seeds = [[*generator.bytes(8), number] for generator in generators]
     sampler.reseed_rng()  # for the generators of other people's samplers

@@ -23,6 +23,7 @@ SURPLUS = "gpusched:surplus"  # it was made in vain, and nothing has to take its
 ADDED = "gpusched:added"  # by the script, and which of its additions it is
 SEED = "gpusched:seed"  # it was queued with this seed for every library
 SHOWN_NUMBER = "gpusched:shown_number"  # a repeat's objective gets this as `trial.number`
+GRID_INDEX = "gpusched:grid_index"  # the seed of an order of grid points, and its place in that
 CLAIM = "gpusched:claim:"  # followed by the name of a node that is taking it from the queue
 # On the study, each followed by a node's name.
 LEASE = "gpusched:lease:"

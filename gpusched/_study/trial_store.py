@@ -18,10 +18,12 @@ from gpusched._record.trial_summary import UNFINISHED_CAUSES
 from gpusched._study import compat, system_attrs
 from gpusched._study.enqueued import queued_params
 from gpusched._study.exhaustive import is_brute_force
+from gpusched._study.numbered_draws import Draws, NumberedTrial, numbered_draws
 from gpusched._study.storage.proxy import Interceptor, is_in_memory
 from gpusched._study.ties import break_tie_in_memory
 
-_INHERITED = ("grid_id", "search_space", system_attrs.SHOWN_NUMBER)  # by a replacement
+# The system attributes that a replacement takes over.
+_INHERITED = ("grid_id", "search_space", system_attrs.GRID_INDEX, system_attrs.SHOWN_NUMBER)
 _LONGEST_ATTR = 2000  # the storage has the whole value
 
 
@@ -36,6 +38,17 @@ class TrialStore:
         owner = system_attrs.owner_mark(self.run_id, recorder.folder, seeds)
         self.node: str = owner["node"]
         self._owner = {system_attrs.OWNER: owner} if shared else {}
+        self._draws: Draws | None = None
+
+    def draw_by_number(self) -> None:
+        """Makes a trial's parameters independent of timing, where several trials run at once."""
+        if self.recorder.summary.calls[-1].started.slots > 1:
+            self._draws = numbered_draws(self.study)
+
+    def _current_draws(self) -> Draws | None:
+        if self._draws and not self._draws.is_current:
+            self.draw_by_number()
+        return self._draws
 
     @property
     def storage(self) -> Any:
@@ -49,12 +62,17 @@ class TrialStore:
         )
         return trials
 
-    def open_new(self, may_be_queued: bool = True) -> optuna.Trial:
-        """`study.ask`, but the trial bears its owner's mark from the moment that it exists."""
+    def open_new(self, may_be_queued: bool = True) -> optuna.Trial | None:
+        """Does `study.ask`, but the trial bears its owner's mark from the moment that it exists.
+
+        None means that its place in a grid depends on a trial that is still running.
+        """
         with self.added.opening():
             trial_id = self._take_enqueued() if may_be_queued else None
         if trial_id is None:
-            return self._start(self._create({}, {}))
+            draws = self._current_draws()
+            attrs = draws.reserve(self.all_trials) if draws else {}
+            return None if attrs is None else self._start(self._create({}, attrs))
         for key, value in self._owner.items():
             self.storage.set_trial_system_attr(trial_id, key, value)
         return self._start(trial_id)
@@ -118,14 +136,17 @@ class TrialStore:
     ) -> optuna.Trial:
         self.added.claim(trial_id)
         compat.forget_cached_trials(self.study)
+        draws = self._current_draws()
         try:
-            trial = optuna.Trial(self.study, trial_id)
+            trial = (NumberedTrial if draws else optuna.Trial)(self.study, trial_id)
         except BaseException:
             self.abandon(trial_id, "start-failed")
             self.added.note(self.storage.get_trial(trial_id))
             raise
         seeded_as = seeded_as or system_attrs.given_seeding(compat.cached_trial(trial))
         self.recorder.write(TrialStarted(trial.number, replaces, seeded_as))
+        if draws and isinstance(trial, NumberedTrial):
+            trial.draws, trial.drawn_as = draws, self.recorder.summary.seeding_of(trial.number)[1]
         return trial
 
     def copy_params(self, source: FrozenTrial, trial: optuna.Trial) -> None:
@@ -172,6 +193,8 @@ class TrialStore:
             if frozen.state.is_finished():
                 break_tie_in_memory(self.study, frozen)
                 self.note_finished(frozen, outcome)
+        if self._draws and outcome.cause not in UNFINISHED_CAUSES:
+            self._draws.after_trial(frozen)
         return frozen
 
     def _tell_pruned(self, frozen: FrozenTrial, values: list[float]) -> None:
