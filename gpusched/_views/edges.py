@@ -9,7 +9,7 @@ from gpusched._model.events import Range
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views.lines import show_value
-from gpusched._views.ranks import direction_sign, ranks, trial_ranks
+from gpusched._views.ranks import direction_sign, has_partial_result, ranks, trial_ranks
 
 _EDGE = 0.05  # of a range
 _FEWEST_TRIALS, _MOST_TRIALS = 8, 1000
@@ -44,7 +44,7 @@ def edge_notes(run: RunSummary, index: int, best: TrialSummary | None = None) ->
     `best` defaults to the best trial in the objective with this index.
     """
     known = [*run.every_trial(), *run.best_elsewhere()]
-    trials = list({t.number: t for t in known if t.is_candidate or t.state == "PRUNED"}.values())
+    trials = list({t.number: t for t in known if t.is_candidate or has_partial_result(t)}.values())
     complete = [trial for trial in trials if trial.is_candidate and trial.values]
     if run.is_queue or not run.is_ranked or not complete:
         return {}

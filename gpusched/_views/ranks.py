@@ -10,6 +10,11 @@ from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 
 
+def has_partial_result(trial: TrialSummary) -> bool:
+    """Whether it was pruned after a report. One pruned sooner says nothing of its parameters."""
+    return trial.state == "PRUNED" and trial.step is not None
+
+
 def direction_sign(run: RunSummary, index: int = 0) -> int:
     """The factor that makes a lower value the better one."""
     return -1 if run.directions[index : index + 1] == ("maximize",) else 1

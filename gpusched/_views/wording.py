@@ -27,7 +27,7 @@ _CELL_FILE = re.compile(
 
 def reworded(message: str) -> str:
     """One of gpusched's own messages, in the terms of the place where it is shown."""
-    return with_cell_names(with_keywords(message)) if in_notebook() else message
+    return with_cell_names(with_keywords(message) if in_notebook() else message)
 
 
 def with_keywords(message: str) -> str:
@@ -51,8 +51,10 @@ def with_cell_names(text: str) -> str:
 
     def cell(found: re.Match[str]) -> str:
         files = (file for file in list(linecache.cache) if file.endswith(f"/{found['name']}"))
-        if not (name := next(filter(None, map(cell_name, files)), None)):
+        name = next(filter(None, map(cell_name, files)), None)
+        if not (name or "/ipykernel_" in found[0]):
             return found[0]
+        name = name or "a notebook's cell"  # only its own kernel knows its number
         return f"{name}, line {found['line']}" if found["line"] else name
 
     return _CELL_FILE.sub(cell, text)

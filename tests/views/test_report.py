@@ -129,10 +129,11 @@ def test_the_report_explains_a_search_and_opens_any_trial_from_anywhere(lab, pag
     assert "best lr, 0.1, lies at the upper edge" in edge
     assert report.plot(re.compile("^lr$")).locator(".edge").all_text_contents() == [edge]
     against_depth = report.plot(re.compile("^depth$"))
-    assert against_depth.locator(".scatterlayer .point").count() == 12
+    assert against_depth.locator(".scatterlayer .point").count() == 13  # one was pruned
 
     for place in against_depth, report.plot("history"):
         assert report.click(place.locator(".point").last) == "Trial 12: complete, best"
+    assert report.click(against_depth.locator(".point").first) == "Trial 3: pruned"
     pruned_bar = report.plot("Timeline").locator(".bars .points").nth(1).locator(".point")
     assert report.click(pruned_bar) == "Trial 3: pruned"
     pruned_mark = report.plot("Learning curves").locator(".point[style*='rgb(86, 180, 233)']")
@@ -158,7 +159,55 @@ def test_the_report_explains_a_search_and_opens_any_trial_from_anywhere(lab, pag
     assert report.filtered("lr < 0.05 depth>=14") == [4, 9]
     assert report.filtered("bad 5") == [5]
     assert report.filtered(time.strftime("%Y-")) == []
+    assert report.filtered("failed") == report.filtered("[exception]") == [4, 5]
+    assert report.filtered("#13") == report.filtered("Trial 13") == [13]
+    assert report.filtered("lr!=0.001, depth 10 and complete") == [10]
+    on_gpus = [report.filtered(f"GPU {index}") for index in range(2)]
+    assert all(on_gpus) and sorted(on_gpus[0] + on_gpus[1]) == list(range(15))
+    for typed, remark in [
+        ("CPU 1", 'No trial matches "cpu 1"'),
+        ("rate<1", 'no column is named "rate"'),
+        ("lr>big", "needs a number"),
+        ("0<lr<1", "Not understood"),
+        ("failed pruned", "No trial meets all"),
+    ]:
+        assert report.filtered(typed) == [] and remark in page.text_content("#range")
     assert (report.problems, report.requests) == ([], [report.address])
+
+
+@pytest.mark.slow
+def test_a_trials_dialog_fits_a_narrow_window_and_leaves_no_step_back(lab, page):
+    source = """
+    def objective(trial):
+        trial.suggest_categorical("act", ["relu"])
+        meet(trial, 2)
+        raise ValueError("a message of several words " * 4)
+    """
+    lab.run(source, "--cpu-slots", 2, "--trials", 2, status=1)
+    lab.cli("report")
+    page.set_viewport_size({"width": 600, "height": 800})
+    report = Report(page, lab.folder)
+    assert sorted(report.filtered("CPU 0") + report.filtered("cpu 1")) == [0, 1]
+    assert report.filtered("act!=relu") == [] and report.filtered("act != 'gelu'") == [0, 1]
+
+    dialog = report.open(0)
+    end, frame = dialog.locator("td").last.bounding_box(), dialog.bounding_box()
+    assert end["width"] > 120 and end["x"] + end["width"] <= frame["x"] + frame["width"]
+    dialog.locator(".traceback").hover()
+    page.mouse.down()
+    page.mouse.move(2, 2)
+    page.mouse.up()
+    assert dialog.is_visible() and page.evaluate("String(getSelection())")
+    page.mouse.click(2, 2)
+    page.wait_for_url(report.address)
+
+    report.open(1)
+    page.go_back()
+    dialog.wait_for(state="hidden")
+    report.open(1)
+    report.close()
+    page.go_back()
+    assert page.url == "about:blank"
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import re
 import time
 from pathlib import Path
@@ -22,6 +23,7 @@ from gpusched._views.edges import edge_of
 from gpusched._views.report import importance, page, sections
 from gpusched._views.report.details import fair_limit
 from gpusched._views.report.plots import evenly
+from gpusched._views.report.scales import scale_for_curves, scale_for_values
 
 pytest.importorskip("plotly")
 
@@ -180,6 +182,73 @@ def test_an_infeasible_trial_leads_nowhere_and_a_ranking_is_shown(tmp_path):
     assert "edge of its range" not in report.html
     assert report.facts["CPU slots in use"] == "50% of the time"
     assert '<a href="#trial-3">3</a></td><td>&lt;i&gt;' in report.html and "3 wins" in report.html
+
+
+def write_stopped_search(path, reports_a_loss):
+    """57 of 60 trials are pruned, at steps that are chance. Only lr matters; trial 7 diverges."""
+    draw, events = random.Random(0), []
+    for n in range(60):
+        params = {"lr": draw.random(), "useless": draw.random()}
+        steps = 10 if n % 20 == 0 else draw.randint(1, 3)
+        curve = [2e6 if n == 7 else 0.1 + 1 / (1 + (s + 1) * params["lr"]) for s in range(steps)]
+        value = 100 - curve[-1] if reports_a_loss else curve[-1]
+        outcome = complete(value) if steps == 10 else Outcome("PRUNED")
+        first, *last = trial_events(n, outcome, params, steps=0)
+        events += [first, *(ev.Reported(n, 0, s, y) for s, y in enumerate(curve)), *last]
+    return write_log(path, events, ("maximize" if reports_a_loss else "minimize",))
+
+
+@needs("sklearn")
+@pytest.mark.parametrize("reports_a_loss", [False, True])
+def test_pruned_trials_are_plotted_and_assessed(tmp_path, reports_a_loss):
+    report = Report(write_stopped_search(tmp_path, reports_a_loss).path)
+    mark = "pruned, without a value" if reports_a_loss else "pruned, at its last value"
+    for title in ("Optimisation history", "lr"):
+        assert len(report.traces(title)[mark]["x"]) == 57
+        low, high = report.figures[title]["layout"]["yaxis"].get("range", (99, 100))
+        assert high - low < 2
+    bars = report.figures["Which parameters mattered"]
+    assert bars["layout"]["yaxis"]["ticktext"][0] == "lr" and bars["data"][0]["x"][0] > 0.85
+    assert "3 complete trials and 57 pruned" in bars["note"]
+    curves = report.figures["Learning curves"]
+    low, high = curves["layout"]["yaxis"]["range"]
+    assert 0 < low < 0.25 and 1 < high < 1.3 and "outside the plot" in curves["note"]
+
+
+@pytest.mark.parametrize(
+    ("others", "shown"),
+    [
+        ([[2.0, 0.4]], None),
+        ([[2.0, 0.4], [2.0, 2e6]], (0.1, 2.0)),
+        ([[2.0, 0.4], [0.0, -2e6], [math.nan, math.inf]], (0.1, 2.0)),
+        ([[2.0, 0.4], [3.0, 40.0, 0.5]], (0.1, 2.0)),
+        ([[2.0, 2e6]] * 5, "log"),
+    ],
+)
+def test_curves_that_diverge_leave_the_good_ones_readable(others, shown):
+    scale = scale_for_curves([[1.5, 0.1]], others)
+    assert (scale["type"] == "log") == (shown == "log")
+    if isinstance(shown, tuple):
+        assert scale["range"] == pytest.approx(shown, abs=0.15)
+    else:
+        assert "range" not in scale
+
+
+def test_only_a_value_beyond_a_gap_is_left_off_its_axis():
+    spread = [-(1.5**n) for n in range(30)]
+    assert "range" not in scale_for_values(spread, [-1])
+    assert scale_for_values([-1, -2, -3, -2e6], [-1])["range"] == pytest.approx([-3, -1], abs=0.2)
+    assert "range" not in scale_for_values([1, 2, 3, 2e6], [2e6])  # the best stays in sight
+
+
+def test_a_discarded_attempt_leaves_no_curve_and_is_no_retry(tmp_path):
+    events = [ev.AttemptStarted(0, 0, 0), ev.Reported(0, 0, 5, 9.0), ev.Logged(0, 0, 5, {"m": 9})]
+    events.append(ev.AttemptEnded(0, 0, failure("conflict", "it shared `best`"), False))
+    report = Report(write_log(tmp_path, [*events, *trial_events(0, complete(1.0), {})]).path)
+    assert report.trials["0"]["curves"] == [["", [0], [0.333333]]]
+    assert report.rows[0]["attempts"] == 1 and "metrics_m" not in report.rows[0]
+    assert list(report.traces("Timeline")) == ["complete", "discarded and run again"]
+    assert report.facts["Trials"] == "1 complete" and "traceback" not in report.trials["0"]
 
 
 def test_a_report_that_is_too_large_is_cut_fairly_and_says_so(tmp_path, monkeypatch):

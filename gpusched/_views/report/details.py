@@ -22,6 +22,7 @@ from gpusched._views.report import plots
 from gpusched._views.report.figures import MOST_METRICS
 from gpusched._views.report.table import as_script
 from gpusched._views.timeline import Series, Timeline
+from gpusched._views.wording import with_cell_names
 
 _NOTABLE = 20  # of the best, of the front, and of the first to fail in each way
 _OUTPUT_LINES, _OUTPUT_READ = 40, 2**14
@@ -175,7 +176,8 @@ def _data(records: list[_Record], run: RunSummary, limits: _Limits) -> dict[str,
 def site_line(run: RunSummary, trial: TrialSummary) -> str:
     if not (site := trial.site):
         return ""
-    return printable(f"{run.name_of(site.file)}, line {site.line}: {site.source}".rstrip(": "))
+    place = with_cell_names(f"{run.name_of(site.file)}, line {site.line}")
+    return printable(f"{place}: {site.source}" if site.source else place)
 
 
 def _attempt(run: RunSummary, trial: TrialSummary, index: int, one: AttemptSummary) -> list[Any]:

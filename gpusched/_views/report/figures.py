@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
-from gpusched._views.report import plots
+from gpusched._views.report import plots, scales
 from gpusched._views.report.devices import OUTCOMES, gantt_chart, gpu_readings
 from gpusched._views.report.parameters import parameter_figures
 from gpusched._views.report.plots import Figure, Results, axis, column, figure, label
@@ -18,9 +18,11 @@ MOST_METRICS, _MOST_PAIRS, _MOST_OBJECTIVES = 12, 6, 6
 
 
 def figures(timeline: Timeline, results: Results, left_out: list[str]) -> list[Figure]:
-    """Only those that have something to show. Adds to `left_out`."""
+    """The plots that have something to show. What they omit is added to `left_out`."""
     run, trials = results.run, results.trials
-    objectives = range(min(len(run.directions), _MOST_OBJECTIVES) if trials else 0)
+    objectives = range(
+        min(len(run.directions), _MOST_OBJECTIVES) if trials or results.pruned else 0
+    )
     pairs = list(itertools.combinations(objectives, 2))
     for what, count, most in [
         ("objectives", len(run.directions), _MOST_OBJECTIVES),
@@ -52,9 +54,11 @@ def _history(results: Results, index: int) -> Figure:
         "line": {"shape": "hv", "color": plots.AMBER},
         "hoverinfo": "skip",
     }
-    data = [*plots.dots(results, trials, [trial.number for trial in trials], index), best]
+    shown = [*trials, *results.pruned]
+    data = [*plots.dots(results, shown, [trial.number for trial in shown], index), best]
     title = "Optimisation history" + plots.of_objective(run, index)
-    return figure(title, data, axis("trial"), plots.value_axis(results, index))
+    y_axis = plots.value_axis(results, index)
+    return figure(title, data, axis("trial"), y_axis) | {"note": scales.note_on(y_axis)}
 
 
 def _front(results: Results, a: int, b: int) -> Figure:
@@ -70,6 +74,8 @@ def _front(results: Results, a: int, b: int) -> Figure:
 def _learning_curves(timeline: Timeline, results: Results, left_out: list[str]) -> Iterator[Figure]:
     run = timeline.run
     leaders = plots.evenly(results.front, _BEST_CURVES) or results.ranked()
+    if results.winner:
+        leaders = [results.winner, *(trial for trial in leaders if trial is not results.winner)]
     metrics = dict(itertools.islice(timeline.metrics.items(), MOST_METRICS))
     if max(map(len, [timeline.reports, *metrics.values()])) > _BEST_CURVES + _OTHER_CURVES:
         left_out.append(
@@ -92,7 +98,8 @@ def _curves(
     others = [number for number in curves if number not in best]
     sample = plots.evenly(others, _OTHER_CURVES)
     name = "others" if len(sample) == len(others) else f"{len(sample)} of {len(others)} others"
-    rest = _trace(name, mode="lines", line={"color": plots.FAINT, "width": 1})  # one: it is faster
+    # One trace for all the other curves draws much faster than one for each.
+    rest = _trace(name, mode="lines", line={"color": plots.FAINT, "width": 1})
     # A line of one point is invisible, so every curve has a mark at its end.
     ends = {
         state: _trace(word, mode="markers", marker={"color": colour, "symbol": symbol, "size": 7})
@@ -113,8 +120,9 @@ def _curves(
         data.append(_trace(f"trial {number}", mode=mode, line={"color": colour}))
         _extend(data[-1], number, x, y)
     which = "Trials of the front" if len(run.directions) > 1 else "The best trials"
-    made = figure(title, data, axis("step"), axis(y_title))
-    return made | {"note": f"{which} are in colour. A mark shows where another ended."}
+    scale = scales.scale_for_curves([curves[n].y for n in best], [curves[n].y for n in sample])
+    note = f"{which} are in colour. A mark shows where another ended. {scales.note_on(scale)}"
+    return figure(title, data, axis("step"), axis(y_title, **scale)) | {"note": note.strip()}
 
 
 def _trace(name: str, **style: object) -> Figure:

@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+import numpy
 import optuna
 
 from gpusched._model.events import Range
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views.edges import is_number
+from gpusched._views.ranks import curve_sign, direction_sign, ranks
+from gpusched._views.report.plots import Results, column
+from gpusched._views.timeline import Series
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,8 @@ class Parameter:
         if span.low is None or span.high is None:
             return (number + 0.5) / len(span.choices)
         scale, step = (math.log, 0) if span.log else (float, span.step or 0)
-        low, high, at = (scale(x) / 2 for x in (span.low, span.high, number))  # or they overflow
+        # Halved, so that the difference of two huge bounds cannot overflow.
+        low, high, at = (scale(x) / 2 for x in (span.low, span.high, number))
         return min(1.0, (at - low + step / 4) / (high - low + step / 2 or 1))
 
 
@@ -45,6 +50,40 @@ def parameter_of(name: str, trials: Sequence[TrialSummary], known: Range | None)
     low, is_log = min(every), bool(known and known.log)
     span = Range(low, max(every), is_log and low > 0, known.step if known else None)
     return Parameter(name, span, values)
+
+
+def shares_lost(results: Results, trials: Sequence[TrialSummary], index: int) -> dict[int, float]:
+    """By trial: the share of the other trials that did better.
+
+    Two complete trials are compared by their values. A pruned one is compared with another at the
+    last step that both reached, since how far it got also depends on when it ran.
+    """
+    run = results.run
+    complete = [trial for trial in trials if trial.state == "COMPLETE"]
+    values = [direction_sign(run, index) * value for value in column(complete, index)]
+    lost, met = numpy.zeros(len(trials)), numpy.zeros(len(trials))
+    is_complete = numpy.array([trial.state == "COMPLETE" for trial in trials])
+    lost[is_complete], met[is_complete] = numpy.array(ranks(values)) * len(values), len(values)
+    ends = numpy.array([math.inf if t.state == "COMPLETE" else t.step or 0 for t in trials])
+    steps = numpy.unique(ends[~is_complete])
+    sign = curve_sign(run, trials)
+    losses = numpy.array([_losses_at(steps, results.reports.get(t.number), sign) for t in trials])
+    for at_step, step in zip(losses.T, steps, strict=True):
+        is_there = (ends >= step) & ~numpy.isnan(at_step)
+        ending = is_there & (ends == step)
+        for own, rivals in [(ending, is_there), (is_there & ~ending, ending)]:
+            ordered = numpy.sort(at_step[rivals])
+            below, up_to = (ordered.searchsorted(at_step[own], side) for side in ("left", "right"))
+            lost[own] += (below + up_to) / 2
+            met[own] += len(ordered)
+    return {t.number: float(a / b) for t, a, b in zip(trials, lost, met, strict=True) if b}
+
+
+def _losses_at(steps: Any, curve: Series | None, sign: int) -> Any:
+    """A curve's latest value at each step, with lower as better. NaN before its first."""
+    points = sorted(dict(zip(curve.x, curve.y, strict=True)).items()) if curve else []
+    losses = [math.nan, *(math.inf if math.isnan(y) else sign * y for _, y in points)]
+    return numpy.array(losses)[numpy.searchsorted([x for x, _ in points], steps, "right")]
 
 
 def importances(parameters: Sequence[Parameter], losses: Mapping[int, float]) -> dict[str, float]:
@@ -75,14 +114,14 @@ def has_fanova() -> bool:
 
 
 def _evaluator() -> "optuna.importance.BaseImportanceEvaluator":
-    """Not PED-ANOVA by choice: it overlooks a parameter on which the sampler has settled."""
+    """fANOVA if it can be had: PED-ANOVA overlooks a parameter that the sampler has settled on."""
     if has_fanova():  # with Optuna's deep trees, a large run would take minutes
         return optuna.importance.FanovaImportanceEvaluator(n_trees=32, max_depth=6, seed=0)
     return optuna.importance.PedAnovaImportanceEvaluator()
 
 
 def _study_of(parameters: Sequence[Parameter], losses: Mapping[int, float]) -> optuna.Study:
-    """From the event log, since the run's own storage may be far away.
+    """A study made from the event log, since the run's own storage may be out of reach.
 
     Every parameter is put on a scale from 0 to 1. Optuna's fANOVA would take a log scale for a
     linear one, and its time doubles with each choice.

@@ -26,7 +26,7 @@ from gpusched._views.timeline import Timeline, timeline_of
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data: blob:"
 _TITLE_END = ": gpusched report</title>"
-_SCRIPTS = "report.js", "table.js", "trial.js"
+_SCRIPTS = "report.js", "filter.js", "table.js", "trial.js"
 _MOST_BYTES = 24_000_000
 _TABLE_SHARE = 0.5  # of the room that the plots leave; the trials' details get the rest
 
@@ -97,7 +97,8 @@ def _page(
     ranking: sections.Ranking | None,
     plotly: str,
 ) -> str:
-    run, results, files = timeline.run, Results(timeline.run), resources.files(__package__)
+    run, files = timeline.run, resources.files(__package__)
+    results = Results(timeline, ranking.winner if ranking else None)
     own = "".join(files.joinpath(name).read_text(encoding="utf-8") for name in _SCRIPTS)
     scripts = [plotly, own]
     allowed = " ".join(
@@ -122,9 +123,10 @@ def _page(
 <section id="failures"><h2>Failures</h2>
 {"".join(sections.failures(run, folder)) or "<p>None.</p>"}</section>
 <section id="trials"><h2>Trials</h2>
-<p><input id="filter" type="search" placeholder="Filter: 12, pruned, lr&lt;0.01"
+<p><input id="filter" type="search" placeholder="Filter: #12, failed, lr&lt;0.01"
 aria-label="Filter the trials">
-<button id="previous">Previous</button> <button id="next">Next</button> <span id="range"></span></p>
+<button id="previous">Previous</button> <button id="next">Next</button>
+<span id="range" role="status"></span></p>
 <div class="scroll"><table><thead><tr></tr></thead><tbody></tbody></table></div></section>
 <dialog id="trial" aria-label="A trial" data-folder="{text(lines.quoted_path(folder))}"></dialog>
 """

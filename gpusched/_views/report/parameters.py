@@ -5,26 +5,28 @@ from collections.abc import Iterator, Sequence
 
 from gpusched._model.text import shorten
 from gpusched._model.units import counted
-from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views.edges import edge_notes
 from gpusched._views.lines import show_value
-from gpusched._views.report import plots
+from gpusched._views.ranks import direction_sign, has_partial_result
+from gpusched._views.report import plots, scales
 from gpusched._views.report.importance import (
     Parameter,
     has_fanova,
     importances,
     parameter_of,
+    shares_lost,
 )
 from gpusched._views.report.plots import Figure, Results, axis, figure, label
 
 _FEWEST_TRIALS, _ENOUGH_TRIALS = 5, 50
+_COMPLETE_PER_PRUNED = 4  # with more complete trials than this, the pruned ones add little
 _MOST_ASSESSED = 10_000  # trials times parameters times objectives: Optuna's time grows with it
 _MOST_BARS, _MOST_PLOTS, _MOST_DOTS = 30, 60, 30_000
 
 
 def parameter_figures(results: Results, objectives: range, left_out: list[str]) -> Iterator[Figure]:
-    run, trials = results.run, results.trials
+    run, trials = results.run, [*results.trials, *results.pruned]
     names = dict.fromkeys(name for trial in trials for name in trial.params)
     every = (parameter_of(name, trials, run.space.get(name)) for name in names)
     varied = [parameter for parameter in every if len(set(parameter.numbers.values())) > 1]
@@ -38,45 +40,73 @@ def parameter_figures(results: Results, objectives: range, left_out: list[str]) 
     most_dots = _MOST_DOTS // (count * len(objectives))
     if most_dots < len(trials):
         left_out.append(
-            f"The plots of parameters have {most_dots:,} of {len(trials):,} complete trials: "
+            f"The plots of parameters have {most_dots:,} of {len(trials):,} trials: "
             "the best, and an even sample of the others."
         )
     most_assessed = max(200, _MOST_ASSESSED // (len(varied) * len(objectives)))
-    if most_assessed < len(trials):
+    assessed = _trials_to_assess(results)
+    if most_assessed < len(assessed):
         left_out.append(f"The importances are from an even sample of {most_assessed:,} trials.")
     for index in objectives:
-        shares, note = _assess(run, plots.evenly(trials, most_assessed), varied, index)
+        shares, note = _assess(results, plots.evenly(assessed, most_assessed), varied, index)
         title = "Which parameters mattered" + plots.of_objective(run, index)
         yield _bars(shares, title) | {"note": note, "says_why": True}
-        shown, notes = _sample(results, index, most_dots), edge_notes(run, index)
+        shown, notes = _sample(results, index, most_dots), edge_notes(run, index, results.winner)
+        legend = _legend(results, index)
         for parameter in sorted(varied, key=lambda p: -shares.get(p.name, 0))[:count]:
-            yield _value_against(results, shown, parameter, index) | {
-                "edge": notes.get(parameter.name)
-            }
+            made = _value_against(results, shown, parameter, index)
+            yield made | {"edge": notes.get(parameter.name), "groupNote": legend}
+
+
+def _legend(results: Results, index: int) -> str:
+    marks = ["A diamond marks the front." if results.front else "A diamond marks the best value."]
+    marks += ["A star marks the confirmed best."] * bool(results.winner)
+    if results.pruned:
+        marks.append("A blue cross is a pruned trial, at its last value or else at the edge.")
+    return " ".join([*marks, scales.note_on(plots.value_axis(results, index))]).strip()
 
 
 def _sample(results: Results, index: int, most: int) -> Sequence[TrialSummary]:
-    best = {trial.number: trial for trial in results.ranked(index)[: most // 10]}
-    others = [trial for trial in results.trials if trial.number not in best]
+    leading = [*filter(None, [results.winner]), *results.ranked(index)[: most // 10]]
+    best = {trial.number: trial for trial in leading}
+    others = [trial for trial in [*results.trials, *results.pruned] if trial.number not in best]
     return [*best.values(), *plots.evenly(others, most - len(best))]
 
 
+def _trials_to_assess(results: Results) -> list[TrialSummary]:
+    """Where many trials were pruned, the complete ones alone would hide what got them pruned."""
+    pruned = list(filter(has_partial_result, results.pruned))
+    is_needed = len(results.trials) < max(_FEWEST_TRIALS, _COMPLETE_PER_PRUNED * len(pruned))
+    return [*results.trials, *pruned] if is_needed else results.trials
+
+
+def _losses(
+    results: Results, trials: Sequence[TrialSummary], index: int
+) -> tuple[dict[int, float], str]:
+    """What the importances explain, by trial and with lower as better, and its name."""
+    if all(trial.state == "COMPLETE" for trial in trials):
+        pairs = zip(trials, plots.column(trials, index), strict=True)
+        values = {trial.number: value for trial, value in pairs if math.isfinite(value)}
+        sign = direction_sign(results.run, index)
+        if scales.needs_log_scale(list(values.values())):
+            return {n: sign * math.log(value) for n, value in values.items()}, "value's logarithm"
+        if not scales.outliers(list(values.values())):
+            return {n: sign * value for n, value in values.items()}, "value"
+    return shares_lost(results, trials, index), "trials' ranks"
+
+
 def _assess(
-    run: RunSummary, trials: Sequence[TrialSummary], parameters: Sequence[Parameter], index: int
+    results: Results, trials: Sequence[TrialSummary], parameters: Sequence[Parameter], index: int
 ) -> tuple[dict[str, float], str]:
     """Each parameter's share, and what a reader should know of them."""
-    pairs = zip(trials, plots.column(trials, index), strict=True)
-    values = {trial.number: value for trial, value in pairs if math.isfinite(value)}
-    is_log = plots.has_outliers(list(values.values()))
-    sign = -1 if run.directions[index] == "maximize" else 1
-    losses = {n: sign * (math.log(value) if is_log else value) for n, value in values.items()}
-    basis = counted(len(losses), "complete trial")
+    losses, what = _losses(results, trials, index)
+    pruned = sum(trial.state == "PRUNED" and trial.number in losses for trial in trials)
+    basis = counted(len(losses) - pruned, "complete trial") + f" and {pruned} pruned" * bool(pruned)
     if len(losses) < _FEWEST_TRIALS:
         return {}, f"That cannot be told from {basis}: it takes {_FEWEST_TRIALS}."
     if not (shares := importances(parameters, losses)):
         note = f"That cannot be told from {basis}: none stands out."
     elif has_fanova():
-        what = "value's logarithm" if is_log else "value"
         note = (
             f"Optuna's importances (fANOVA) from {basis}: how much of the variation in the {what} "
             "each parameter explains."
@@ -86,6 +116,8 @@ def _assess(
             f"Optuna's importances (PED-ANOVA) from {basis}. This method can overlook a parameter "
             "on which the sampler has settled. For a better one: pip install scikit-learn."
         )
+    if shares and pruned:
+        note += " A pruned trial is ranked against another at the last step that both reached."
     note += " With so few trials they are rough." * (bool(shares) and len(losses) < _ENOUGH_TRIALS)
     note += f" The {_MOST_BARS} largest are shown." * (len(shares) > _MOST_BARS)
     lacked = [p.name for p in parameters if p.name not in shares and losses.keys() - p.numbers]
@@ -131,7 +163,7 @@ def _value_against(
         x_axis = _named_ticks([show_value(choice) for choice in span.choices], 20)
         low, high, margin = 0.0, len(span.choices) - 1.0, 0.5
     else:
-        x_axis = plots.log_scale(span.low, span.high) if span.log else plots.LINEAR
+        x_axis = scales.log_scale(span.low, span.high) if span.log else scales.LINEAR
         low, high = map(math.log10 if span.log else float, (span.low, span.high))
         margin = 0.04 * (high - low)
     made = figure(

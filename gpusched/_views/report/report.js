@@ -1,5 +1,5 @@
 "use strict";
-// The plots. With table.js and trial.js it forms one script.
+// The plots. With filter.js, table.js and trial.js it forms one script.
 // Users' text reaches the page through textContent only, and plotly through plain().
 const { figures, columns, rows, details } = JSON.parse(byId("data").textContent);
 const rowOf = new Map(rows.map((row) => [row[0], row]));
@@ -25,7 +25,7 @@ function plain(text) {
   return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
-// A trial's cells as [name, value], from the columns that match, less what matched.
+// A trial's cells as [name, value], from the columns whose names match `start`, which is cut off.
 function cellsOf(number, start) {
   const row = rowOf.get(number);
   return columns.flatMap((name, column) =>
@@ -40,7 +40,7 @@ const summaries = new Map();
 function summaryOf(number) {
   if (!summaries.has(number)) {
     const values = cellsOf(number, /^values?(_|$)/).map(([, value]) => shown(value)).join(", ");
-    const result = values || cellOf(number, "cause") || cellOf(number, "state").toLowerCase();
+    const result = (cellOf(number, "state") === "complete" && values) || cellOf(number, "cause") || cellOf(number, "state");
     const params = cellOf(number, "command")
       ?? cellsOf(number, /^params_/).map(([name, value]) => `${name}=${shown(value)}`).join(", ");
     summaries.set(number, `Trial ${number}: ${result}<br>${plain(params.slice(0, 160))}`);
@@ -75,7 +75,7 @@ async function drawAll() {
     const plot = await draw(figure);
     plot.removeAllListeners("plotly_click");
     plot.on("plotly_click", ({ points: [{ customdata: number }] }) => {
-      if (rowOf.has(number)) location.hash = `trial-${number}`;
+      if (rowOf.has(number)) openTrial(number);
     });
   }
   document.body.dataset.drawn = dark.matches ? "dark" : "light";
@@ -88,7 +88,7 @@ function makePlace(figure, earlier) {
     if (!figure.grid) {
       const group = add(byId("figures"), "section");
       add(group, "h2", figure.group);
-      add(group, "p", "Complete trials. A diamond marks the best, or the front.", "note");
+      add(group, "p", figure.groupNote, "note");
       figure.grid = add(group, "div", "", "grid");
     }
     section = add(figure.grid, "figure");

@@ -32,6 +32,7 @@ class Ranking(NamedTuple):
     table: list[list[str]]  # the columns' names, then rows that begin with a trial's number
     verdict: str
     notes: list[str]
+    winner: int | None = None  # the trial that is ranked first, once that is settled
 
 
 def text(value: object) -> str:
@@ -39,7 +40,7 @@ def text(value: object) -> str:
 
 
 def link(number: int, words: str = "") -> str:
-    """It opens the trial."""
+    """A link that opens the trial."""
     return f'<a href="#trial-{number}">{words or number}</a>'
 
 
@@ -63,7 +64,8 @@ def overview(
         f"Running time{until}": show_duration(timeline.clock),
         "GPUs in use": _share((c.busy_gpu_seconds, c.gpu_seconds) for c in run.calls),
         "CPU slots in use": _share((c.busy_cpu_seconds, c.cpu_seconds) for c in run.calls),
-        "Best": best and _result(best),
+        "Confirmed best": results.winner and _confirmed(results.winner),
+        "Best in the search" if results.winner else "Best": best and _result(best),
         "This run's best": own and _result(own),
         "Pareto front": results.front
         and f'<a href="#front">{counted(len(results.front), "trial")}</a>',
@@ -71,11 +73,13 @@ def overview(
     yield '<dl id="facts">'
     yield from (f"<div><dt>{k}</dt><dd>{v}</dd></div>" for k, v in facts.items() if v)
     yield "</dl>"
-    if best and best.params:
-        yield f"<p>Best parameters: <code>{_parameters(best)}</code></p>"
+    if (chosen := results.winner or best) and chosen.params:
+        whose = "Confirmed best" if results.winner else "Best"
+        yield f"<p>{whose} parameters: <code>{_parameters(chosen)}</code></p>"
     if results.trials and not any(trial.feasible for trial in results.trials):
         yield '<p class="edge">No complete trial meets the constraints.</p>'
-    notes = [n for i in range(len(run.directions)) for n in edge_notes(run, i).values()]
+    objectives = range(len(run.directions))
+    notes = [note for n in objectives for note in edge_notes(run, n, results.winner).values()]
     yield from (f'<p class="edge">{text(note)}</p>' for note in notes[:_MOST_EDGES])
     if run.calls:
         start, ended = run.calls[-1].started, run.calls[-1].ended
@@ -107,6 +111,10 @@ def _share(busy_and_held: Iterable[tuple[float, float]]) -> str:
 
 def _result(trial: TrialSummary) -> str:
     return f"{lines.show_values(trial.values)} (trial {trial.number}) {link(trial.number, 'open')}"
+
+
+def _confirmed(trial: TrialSummary) -> str:
+    return f'trial {trial.number} {link(trial.number, "open")} <a href="#ranking">ranking</a>'
 
 
 def _parameters(trial: TrialSummary) -> str:
@@ -153,11 +161,12 @@ def failures(run: RunSummary, folder: RunFolder) -> Iterator[str]:
         where = site_line(run, first) if _share_a_line(group) else ""
         numbers = ", ".join(link(trial.number) for trial in group[:_MOST_NUMBERS])
         more = f" and {len(group) - _MOST_NUMBERS} more" if len(group) > _MOST_NUMBERS else ""
+        others = "".join(f"<br>{text(other)}" for other in lines.other_messages(group))
         log = _error_log(first, folder, min(_LONGEST_LOG, _ALL_LOGS // len(shown)))
         yield (
             f"<details{' open' * (index == 0)}><summary><b>{counted(len(group), 'trial')}</b> "
             f"[{text(first.cause)}] {text(first.message)}"
-            f"{where and f'<br><code>{text(where)}</code>'}</summary>"
+            f"{where and f'<br><code>{text(where)}</code>'}{others}</summary>"
             f'<p class="note">Numbers: {numbers}{more}. The error log of trial {first.number}:</p>'
             f"<pre>{text(log)}</pre></details>"
         )
@@ -177,7 +186,7 @@ def _error_log(trial: TrialSummary, folder: RunFolder, most: int) -> str:
 
 
 def dashboard_command(run: RunSummary, folder: RunFolder) -> str | None:
-    """None for a storage that has no address."""
+    """The command that opens the study in optuna-dashboard, if its storage has an address."""
     storage = run.calls[-1].started.storage if run.calls else None
     cwd = run.invocation.cwd if run.invocation else ""
     if storage is None:

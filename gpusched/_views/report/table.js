@@ -1,13 +1,6 @@
 // The table of trials.
 const PAGE = 100;
-const view = { column: 0, sign: 1, page: 0, rows };
-const COMPARISONS = {
-  "<": (a, b) => a < b, "<=": (a, b) => a <= b, ">": (a, b) => a > b, ">=": (a, b) => a >= b,
-};
-
-function numeric(value) {
-  return value === "inf" ? Infinity : value === "-inf" ? -Infinity : value;
-}
+const view = { column: 0, sign: 1, page: 0, rows, remark: "" };
 
 function compare(a, b) {
   if (a === null || b === null) return (a === null) - (b === null);  // last, either way
@@ -16,43 +9,10 @@ function compare(a, b) {
   return view.sign * ((x > y) - (x < y));
 }
 
-function equals(cell, word) {
-  return shown(cell).toLowerCase() === word || (typeof cell === "number" && +shown(cell) === +word) || cell === +word;
-}
-
-// The columns whose name passes a test, which also gets the name without its kind.
-function columnsWhere(test) {
-  return [...columns.keys()].filter((column) => {
-    const name = columns[column].toLowerCase();
-    return test(name) || test(name.replace(/^(params|metrics|user_attrs|values?)_/, ""));
-  });
-}
-
-// What one word of the filter asks of a row.
-function conditionOf(word) {
-  const [, name, relation, wanted] = word.match(/^(.+?)(<=|>=|<|>|=)(.+)$/) ?? [];
-  const named = columnsWhere((candidate) => candidate === name);
-  if (named.length) {
-    const holds = (cell) => (relation === "=" ? equals(cell, wanted)
-      : typeof numeric(cell) === "number" && COMPARISONS[relation](numeric(cell), +wanted));
-    return (row) => named.some((column) => holds(row[column]));
-  }
-  if (!Number.isNaN(+word)) {  // whole, or its digits would be found in every row
-    const among = columnsWhere((candidate) => /^(number$|values?(_|$)|params_)/.test(candidate));
-    return (row) => among.some((column) => equals(row[column], word));
-  }
-  const texts = [...columns.keys()].filter((column) => columns[column] !== "datetime_start");
-  return (row) => texts.some((column) => shown(row[column]).toLowerCase().includes(word));
-}
-
 function arrange() {
-  const typed = byId("filter").value.toLowerCase().trim();
-  const conditions = (typed.replace(/\s*(<=|>=|<|>|=)\s*/g, "$1").match(/\S+/g) ?? []).map(conditionOf);
-  const asPhrase = /\s/.test(typed) ? conditionOf(typed) : () => false;  // as "gpu 1" is
-  const hasPhrase = rows.some(asPhrase);
-  view.rows = rows
-    .filter((row) => (hasPhrase ? asPhrase(row) : conditions.every((holds) => holds(row))))
-    .sort((a, b) => compare(a[view.column], b[view.column]));
+  const { matching, remark } = filtered(byId("filter").value);
+  view.rows = matching.sort((a, b) => compare(a[view.column], b[view.column]));
+  view.remark = remark;
   document.querySelectorAll("#trials th").forEach((th, column) => {
     const order = view.sign > 0 ? "ascending" : "descending";
     th.setAttribute("aria-sort", column === view.column ? order : "none");
@@ -74,11 +34,11 @@ function turnTo(page) {
     const line = add(body, "tr", "", cellOf(number, "standing"));
     addLink(add(line, "td"), number);
     for (const cell of cells) add(line, "td", shown(cell));
-    line.onclick = () => {
-      if (getSelection().isCollapsed) location.hash = `trial-${number}`;
+    line.onclick = ({ target }) => {
+      if (target.tagName !== "A" && getSelection().isCollapsed) openTrial(number);
     };
   }
-  byId("range").textContent = count ? `${first + 1} to ${end} of ${count}` : "No trials";
+  byId("range").textContent = count ? `${first + 1} to ${end} of ${count}` : view.remark || "No trials";
   byId("previous").disabled = page === 0;
   byId("next").disabled = end === count;
 }

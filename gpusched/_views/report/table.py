@@ -7,7 +7,10 @@ import msgspec
 from gpusched._model.events import json_safe
 from gpusched._model.text import printable, shorten
 from gpusched._record.folder import RunFolder
-from gpusched._views.report.plots import Results
+from gpusched._record.summary import RunSummary
+from gpusched._record.trial_summary import TrialSummary
+from gpusched._views.lines import show_slot
+from gpusched._views.report.plots import Results, standings
 from gpusched._views.timeline import Timeline, trial_table
 
 _MOST_COLUMNS, _LONGEST_CELL, _SHORT_CELL = 200, 300, 40
@@ -24,7 +27,7 @@ def as_script(data: object) -> bytes:
 def table_of(
     timeline: Timeline, results: Results, folder: RunFolder, room: int, left_out: list[str]
 ) -> dict[str, Any]:
-    """`room` is in bytes. Adds to `left_out`."""
+    """The table's columns and rows, in at most `room` bytes. Its cuts are added to `left_out`."""
     whole = _columns(timeline, results, folder)
     columns = {name: [_cell(c, _LONGEST_CELL) for c in cells] for name, cells in whole.items()}
     sizes = {name: len(as_script(cells)) for name, cells in columns.items()}
@@ -50,11 +53,10 @@ def table_of(
 
 
 def _columns(timeline: Timeline, results: Results, folder: RunFolder) -> Columns:
-    """Those of the CSV that hold anything, and each trial's standing."""
+    """The CSV's columns that hold anything, and each trial's standing."""
     run, (names, rows) = timeline.run, trial_table(timeline, folder)
     trials = run.every_trial()
-    marks = {trial.number: "front" if results.front else "best" for trial in results.leaders}
-    marks |= {trial.number: "infeasible" for trial in results.trials if not trial.feasible}
+    marks = standings(results)
     named = {f"values_{n}": f"values_{name}" for n, name in enumerate(run.objective_names)}
     named["value"] = "_".join(["value", *run.objective_names[:1]])
     columns: Columns = {}
@@ -63,10 +65,28 @@ def _columns(timeline: Timeline, results: Results, folder: RunFolder) -> Columns
         if name.startswith("params_"):  # None as a choice is not a parameter that a trial lacks
             has = (name.removeprefix("params_") in trial.params for trial in trials)
             cells = ["None" if c is None and h else c for c, h in zip(cells, has, strict=True)]
+        elif name == "state":
+            cells = list(map(_state_word, trials))
+        elif name == "device":
+            cells = [_device(trial, run) for trial in trials]
         columns[named.get(name, name)] = cells
         if name == "state":
             columns["standing"] = [marks.get(trial.number) for trial in trials]
     return {name: cells for name, cells in columns.items() if set(cells) - {None, ""}}
+
+
+def _state_word(trial: TrialSummary) -> str:
+    """As the rest of the page calls it."""
+    if trial.state == "FAIL":
+        return "interrupted" if trial.cause == "interrupted" else "failed"
+    return trial.state.lower()
+
+
+def _device(trial: TrialSummary, run: RunSummary) -> str | None:
+    """As the timeline names its lane."""
+    if not trial.attempts:
+        return None
+    return run.where(trial.gpus) if trial.gpus else show_slot(trial.node, trial.attempts[-1].slot)
 
 
 def _cell(value: object, limit: int) -> object:

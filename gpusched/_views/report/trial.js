@@ -14,8 +14,8 @@ function addTable(parent, title, head, lines) {
 }
 
 function addResult(body, number, trial) {
-  const marks = [cellOf(number, "state").toLowerCase().replace("fail", "failed"), cellOf(number, "cause"), cellOf(number, "standing")];
-  add(body, "h2", `Trial ${number}: ${marks.filter(Boolean).join(", ")}`);
+  const marks = new Set(["state", "cause", "standing"].map((name) => cellOf(number, name)));
+  add(body, "h2", `Trial ${number}: ${[...marks].filter(Boolean).join(", ")}`);
   for (const [name, value] of cellsOf(number, /^(?=values?(_|$)|command$)/)) {
     add(body, "p", `${name.replace(/^values?_(?=\D)/, "").replace("values_", "objective ")}: ${value}`);
   }
@@ -51,8 +51,12 @@ function addOutput(body, number, trial) {
   add(add(body, "p", "The whole logs: ", "note"), "code", `gpusched logs ${number} ${dialog.dataset.folder}`);
 }
 
+function trialIn(hash) {
+  return +hash.match(/^#trial-(\d+)$/)?.[1];
+}
+
 function showTrial() {
-  const number = +location.hash.match(/^#trial-(\d+)$/)?.[1];
+  const number = trialIn(location.hash);
   dialog.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
   dialog.replaceChildren();
   if (!rowOf.has(number)) return dialog.close();
@@ -75,11 +79,40 @@ function showTrial() {
   curves.forEach(draw);
 }
 
-dialog.onclick = ({ target }) => {
-  if (target === dialog) dialog.close();  // beside it
-};
+// An open trial is one step in the browser's history. Back closes it, and closing it goes back.
+let wentBack = Promise.resolve();
+
+async function openTrial(number) {
+  await wentBack;
+  if (Number.isNaN(trialIn(location.hash))) history.pushState({ isOwnStep: true }, "", `#trial-${number}`);
+  else history.replaceState(history.state, "", `#trial-${number}`);
+  showTrial();
+}
+
 dialog.onclose = () => {
-  if (!dialog.open) history.replaceState(null, "", location.href.split("#")[0]);
+  if (dialog.open || Number.isNaN(trialIn(location.hash))) return;
+  if (history.state?.isOwnStep) {
+    wentBack = new Promise((resume) => window.addEventListener("hashchange", resume, { once: true }));
+    history.back();
+  } else {
+    history.replaceState(null, "", location.href.split("#")[0]);
+  }
+};
+
+document.onclick = (event) => {
+  const number = trialIn(event.target.closest("a")?.getAttribute("href") ?? "");
+  if (Number.isNaN(number) || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  openTrial(number);
+};
+
+// Only a press beside the dialog closes it: dragging a selection out of it makes a click there too.
+let pressedBeside = false;
+dialog.onpointerdown = ({ target }) => {
+  pressedBeside = target === dialog;
+};
+dialog.onclick = ({ target }) => {
+  if (pressedBeside && target === dialog) dialog.close();
 };
 window.onhashchange = showTrial;
 showTrial();
