@@ -55,7 +55,6 @@ def status(
 
 
 def _show(folder: "RunFolder", every: bool, as_json: bool) -> None:
-    from gpusched._views.confirmation import confirmation_of
     from gpusched._views.console import say
     from gpusched._views.feed import EventFeed
     from gpusched._views.status import all_lines, status_json, status_lines
@@ -63,16 +62,13 @@ def _show(folder: "RunFolder", every: bool, as_json: bool) -> None:
     state_of, live = _state_reader(folder, ask_slurm=True), folder.is_live()
     summary = EventFeed(folder).summary
     run, state = summary.run, state_of(summary.run, live)
-    confirmed = confirmation_of(folder)
     if as_json:
-        more = {"confirmation": confirmed and confirmed.as_json()}
-        print(json.dumps(status_json(run, folder, state) | more))
+        print(json.dumps(status_json(run, folder, state)))
     elif every:
-        say([*all_lines(run, folder, state), *(confirmed.lines() if confirmed else ())], sys.stdout)
+        say(all_lines(run, folder, state), sys.stdout)
     else:
         progress = summary.progress(time.time() if live else 0.0) if run.calls else None
-        verdict = confirmed.brief_lines() if confirmed else []
-        say(status_lines(run, folder, state, progress, verdict), sys.stdout)
+        say(status_lines(run, folder, state, progress), sys.stdout)
 
 
 def _watch(folder: "RunFolder") -> None:
@@ -112,15 +108,11 @@ def report(
 ) -> None:
     """Write a run as one HTML file that opens offline."""
     from gpusched._api.folders import find_folder
-    from gpusched._views.confirmation import confirmation_of
     from gpusched._views.console import say
     from gpusched._views.report.page import write_report
-    from gpusched._views.report.sections import Ranking
 
-    found, ranking = find_folder(folder), None
-    if result := confirmation_of(found):
-        ranking = Ranking(result.heading, result.table(), result.verdict.text, result.notes())
-    say(write_report(found, output, _state_reader(found, ask_slurm=False), ranking), sys.stdout)
+    found = find_folder(folder)
+    say(write_report(found, output, _state_reader(found, ask_slurm=False)), sys.stdout)
 
 
 def logs(

@@ -133,8 +133,9 @@ class Pool:
     def finish(self) -> None:
         """The last trial has ended."""
         self.devices.claims.close()
-        more_than_fit = len(self._recorder.summary.trials) > len(self.gpus.uuids)
-        if more_than_fit and (advice := self._idleness.advice(self._settings)):
+        run = self._recorder.summary
+        could_share = len(run.trials) > len(self.gpus.uuids) and not run.calls[-1].is_serial
+        if could_share and (advice := self._idleness.advice(self._settings)):
             self._recorder.write(ev.Notice(advice))
 
     def _wait(self, wait: Wait) -> None:

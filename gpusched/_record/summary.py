@@ -39,6 +39,7 @@ class CallSummary:
     cpu_seconds: float = 0.0  # the same two for CPU slots
     busy_cpu_seconds: float = 0.0
     closing_note: str = ""
+    is_serial: bool = False  # its trials share state, so they run one at a time
     cut_trials: bool = False  # since it was last resumed, a trial has been interrupted
 
     @property
@@ -166,6 +167,8 @@ class RunSummary:
                 self._warn(self.withdrawal(event), event.node)
             case ev.Notice(warning=True):
                 self._warn(event.text, event.node)
+                if event.serial and self.calls:
+                    self.calls[-1].is_serial = True
             case ev.Notice(closing=True) if self.calls:
                 self.calls[-1].closing_note = event.text
             case ev.Waiting():

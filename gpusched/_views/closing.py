@@ -7,7 +7,9 @@ from gpusched._model.units import counted, show_duration
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import CallSummary, RunSummary
 from gpusched._views import lines
+from gpusched._views.confirmation import confirmation_of
 from gpusched._views.edges import edge_notes
+from gpusched._views.winner import leading_trials
 from gpusched._views.wording import reworded
 
 _MOST_EDGES = 3
@@ -31,7 +33,9 @@ def closing(
     assert call.ended
     is_kept = call.ended.folder_now != ""
     folder = RunFolder(Path(call.ended.folder_now)) if call.ended.folder_now else folder
-    shown = [_headline(run, since), *lines.leading_trials(run)]
+    if run.is_confirmation:  # confirm and retrain print their own result
+        return [*lines.warnings(run, in_sight), *filter(None, [call.ended.message])]
+    shown = [_headline(run, since), *leading_trials(run, confirmation_of(folder))]
     shown += lines.failures(run, folder, since) if with_failures else []
     shown += lines.warnings(run, in_sight)
     if with_advice:

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 from gpusched._model import events as ev
 from gpusched._model.errors import one_line
@@ -40,7 +41,6 @@ class LiveSummary:
     improved_at: dict[int, int] = field(default_factory=dict)  # `finished` at each improvement
     finished: int = 0
     stopping: bool = False
-    has_conflict: bool = False  # an attempt of this call was discarded for what it shared
     _timed: int = 0
     _seconds: float = 0.0
     _highest: int = -1
@@ -50,9 +50,7 @@ class LiveSummary:
         run, calls = self.run, len(self.run.calls)
         run.apply(event)
         if type(event) is ev.RunStarted:
-            self.stopping = self.has_conflict = False
-        elif type(event) is ev.AttemptEnded:
-            self.has_conflict |= event.outcome.cause == "conflict"
+            self.stopping = False
         elif type(event) is ev.Notice and not event.node:
             self.stopping |= event.stopping
         if len(run.calls) > calls:
@@ -120,6 +118,13 @@ class LiveSummary:
         rests = [max(0.0, mean - age) for age in ages]
         work = sum(rests) + max(0, unfinished - len(rests)) * mean
         return max([work / (len(rests) or max(1, self.run.calls[-1].started.at_once)), *rests])
+
+
+def is_discard(event: ev.Event) -> TypeGuard[ev.AttemptEnded | ev.AttemptDiscarded]:
+    """Whether the event discards an attempt, and with it all that the attempt has reported."""
+    if isinstance(event, ev.AttemptEnded):
+        return event.outcome.cause == "conflict"
+    return isinstance(event, ev.AttemptDiscarded)
 
 
 def _counts_in_budget(trial: TrialSummary) -> bool:

@@ -19,7 +19,6 @@ from gpusched._record.trial_summary import TrialSummary, message_pattern
 from gpusched._views.wording import reworded
 
 _MOST_GROUPS = 10
-_MOST_OF_FRONT = 5
 _MOST_WARNINGS = 20
 MOST_ALIKE = 3
 _MOST_FILES = 10
@@ -227,10 +226,10 @@ def tally(run: RunSummary, live: bool = True, since: int = 0) -> str:
     return ", ".join(f"{counts[word]} {word}" for word in order if counts[word]) or "no trials"
 
 
-def bests(run: RunSummary) -> list[str]:
+def bests(run: RunSummary, label: str = "Best") -> list[str]:
     lines = []
     if (best := run.best) and not job_of(best, run):
-        lines.append(f"Best: {result(best, run)}")
+        lines.append(f"{label}: {result(best, run)}")
         if (own := run.own_best) and own is not best:
             lines.append(f"This run's best: {result(own, run)}")
     complete = [trial for trial in run.trials.values() if trial.state == "COMPLETE"]
@@ -270,15 +269,6 @@ def other_messages(group: Sequence[TrialSummary]) -> list[str]:
     if unshown := others[_MOST_OTHER_MESSAGES:]:
         shown.append(f"and {counted(len(unshown), 'other message')}")
     return shown
-
-
-def leading_trials(run: RunSummary) -> list[str]:
-    """The best trial, or a sample of the Pareto front."""
-    lines = bests(run)
-    if front := run.front():
-        lines.append(front_heading(run, front, len(front) > _MOST_OF_FRONT))
-        lines += [f"  {result(trial, run)}" for trial in spread(front, _MOST_OF_FRONT)]
-    return lines
 
 
 def failures(run: RunSummary, folder: RunFolder, since: int = 0) -> list[str]:

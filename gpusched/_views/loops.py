@@ -24,7 +24,7 @@ def loop_advice(start: RunStarted, run: RunSummary) -> list[str]:
     """For a loop whose calls have too few trials to fill the slots."""
     if start.n_trials is None or not 0 < start.n_trials < start.slots or run.is_queue:
         return []
-    if any(attempt.discarded for trial in run.trials.values() for attempt in trial.attempts):
+    if any(call.is_serial for call in run.calls):
         return []  # these trials cannot run side by side anyway
     return [
         f"Each optimize call of this loop has {counted(start.n_trials, 'trial')}, though "

@@ -12,7 +12,9 @@ from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views import lines
 from gpusched._views.columns import Screen, clipped, table
+from gpusched._views.confirmation import confirmation_of
 from gpusched._views.feed import Progress
+from gpusched._views.winner import best_lines
 
 _TOP = 10
 _MOST_ITEMS = 200  # more than any screen has room for
@@ -40,9 +42,9 @@ def overview(
     node_lines: Sequence[str],
     progress: Progress | None,
     screen: Screen,
-    confirmation: Sequence[str] = (),
 ) -> list[str]:
-    live = state == "running"
+    live, result = state == "running", confirmation_of(folder)
+    confirmation = result.brief_lines() if result else []
 
     def listed(texts: Sequence[str], rows: int = 1, shown: int = 1) -> _Section:
         items = [[clipped(text, rows * screen.columns)] for text in texts[:_MOST_ITEMS]]
@@ -64,7 +66,7 @@ def overview(
         whole([lines.state_line(run, state), *_progress(run, live, progress)]),
         waits := listed(lines.waits(run.waiting) if live else [], rows=2),
         running := listed([lines.unfinished_line(trial, run, live) for trial in unfinished]),
-        whole(lines.bests(run), rows=1 if top.items else 2),
+        whole(best_lines(run, result), rows=1 if top.items and not result else 2),
         top,
         confirmed := whole(confirmation, rows=3),
         failures := _failures(run, screen.columns),
@@ -85,7 +87,7 @@ def overview(
         return False
 
     for section in (nodes, waits, warnings, failures):
-        if not fits():  # even so: then a row for each item must do
+        if not fits():  # one item of each list is too much, so each item gets only a row
             section.items = [[clipped(item[0], screen.columns)] for item in section.items]
     if confirmation and not fits():
         confirmed.items, confirmed.size = [["With --all, the result of `confirm` is shown."]], 0

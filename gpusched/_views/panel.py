@@ -101,7 +101,7 @@ def _common_reason(summary: LiveSummary, progress: Progress) -> str:
         (all_started, "every trial of the budget has started"),
         (timeout is not None and progress.elapsed >= timeout, "the run's time is up"),
         ("storage" in run.waiting, f"storage: {run.waiting.get('storage')}"),
-        (summary.has_conflict, "trials take turns, since they share a variable or a file"),
+        (call.is_serial, "trials share a variable or a file, so they run one at a time"),
         (
             call.started.limited_by
             and len(run.active) >= call.started.at_once

@@ -15,7 +15,7 @@ from gpusched._record.summary import RunSummary
 from gpusched._views import lines
 from gpusched._views.closing import closing
 from gpusched._views.console import say
-from gpusched._views.feed import LiveSummary, View
+from gpusched._views.feed import LiveSummary, View, is_discard
 from gpusched._views.loops import loop_advice, repeats
 from gpusched._views.wording import reworded
 
@@ -41,7 +41,7 @@ def lines_for(event: ev.Event, run: RunSummary, folder: RunFolder) -> list[str]:
             return [lines.steering_line(event)]
         case ev.AttemptEnded(final=False) if event.outcome.cause == "resized":
             return [f"Trial {event.number} moves {event.outcome.message}"]
-        case ev.AttemptEnded(final=False) if event.outcome.cause != "conflict":
+        case ev.AttemptEnded(final=False, held=False) if not is_discard(event):
             outcome, log = event.outcome, lines.show_path(folder.error(event.number))
             return [f"Trial {event.number} runs again [{outcome.cause}]: {outcome.message} ({log})"]
         case ev.TrialFinished():

@@ -14,11 +14,13 @@ from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views import lines
 from gpusched._views.columns import Screen
+from gpusched._views.confirmation import confirmation_of
 from gpusched._views.console import say
 from gpusched._views.feed import POLL_SECONDS, EventFeed, Progress
 from gpusched._views.live import panel_on
 from gpusched._views.overview import overview
 from gpusched._views.plain_lines import PlainLines
+from gpusched._views.winner import leading_trials
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ def run_state(run: RunSummary, live: bool) -> RunState:
 
 
 def status_json(run: RunSummary, folder: RunFolder, state: RunState) -> Any:
-    start = run.calls[-1].started if run.calls else None
+    start, confirmed = run.calls[-1].started if run.calls else None, confirmation_of(folder)
+    winner = confirmed.first if confirmed else None
     return json_safe(
         {
             "dir": str(folder.path),
@@ -45,6 +48,8 @@ def status_json(run: RunSummary, folder: RunFolder, state: RunState) -> Any:
             "best_trial": run.best and run.best.number,
             "best": _result_json(run.best),
             "run_best": _result_json(run.own_best),
+            "confirmed_best": winner and {"number": winner.trial, "params": winner.params},
+            "confirmation": confirmed and confirmed.as_json(),
             "pareto_front": list(map(_result_json, run.front())),
             "sampler": start and start.sampler,
             "pruner": start and start.pruner,
@@ -104,11 +109,10 @@ def status_lines(
     folder: RunFolder,
     state: RunState,
     progress: Progress | None = None,
-    confirmation: Sequence[str] = (),
 ) -> list[str]:
-    """For standard output."""
+    """The overview, laid out for the terminal on standard output."""
     screen = Screen.of(sys.stdout)
-    return overview(run, folder, state.name, state.node_lines, progress, screen, confirmation)
+    return overview(run, folder, state.name, state.node_lines, progress, screen)
 
 
 def all_lines(run: RunSummary, folder: RunFolder, state: RunState) -> list[str]:
@@ -117,14 +121,15 @@ def all_lines(run: RunSummary, folder: RunFolder, state: RunState) -> list[str]:
     for trial in run.every_trial():
         shown.append(_trial_line(trial, run, folder, state.live))
     shown += lines.waits(run.waiting) if state.live else []
-    return shown + outcome_lines(run, folder, state)
+    confirmed = confirmation_of(folder)
+    return shown + outcome_lines(run, folder, state) + (confirmed.lines() if confirmed else [])
 
 
 def outcome_lines(run: RunSummary, folder: RunFolder, state: RunState) -> list[str]:
     steering = run.calls[-1].steering if run.calls else None
     shown = [*state.node_lines, lines.state_line(run, state.name)]
     shown += [lines.steering_line(steering)] if state.live and steering else []
-    shown += [*lines.leading_trials(run), *lines.failures(run, folder)]
+    shown += [*leading_trials(run, confirmation_of(folder)), *lines.failures(run, folder)]
     shown += [*lines.warnings(run), *lines.gpu_use(run.calls)]
     shown += lines.further_studies(folder)
     if state.name not in ("running", "queued", "finished"):

@@ -15,7 +15,7 @@ from typing import Any
 from gpusched._model import events as ev
 from gpusched._model.errors import SetupError
 from gpusched._record.folder import RunFolder
-from gpusched._views.feed import LiveSummary, View
+from gpusched._views.feed import LiveSummary, View, is_discard
 
 _FILE = "events.out.tfevents.0.gpusched"
 _FLUSH_SECONDS = 5.0
@@ -47,7 +47,7 @@ class TensorBoardFiles(View):
             self._pending[event.number].append(event)
             if isinstance(event, ev.TrialFinished):
                 self._flush(event.number, summary)
-        elif isinstance(event, ev.AttemptEnded) and event.outcome.cause == "conflict":
+        elif is_discard(event):
             self._pending.pop(event.number, None)
             self._path(event.number).unlink(missing_ok=True)
 

@@ -15,6 +15,7 @@ from gpusched._model.text import printable
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
+from gpusched._views.feed import is_discard
 from gpusched._views.lines import job_of
 
 # Where the list separator is a semicolon or a tab, a spreadsheet starts a cell after each.
@@ -98,10 +99,6 @@ class Timeline:
                 span.outcome = "INTERRUPTED" if cut_short else event.outcome.state
                 if cause == "resized":
                     span.outcome = "RESIZED"
-                elif cause == "conflict":
-                    span.outcome = "DISCARDED"
-                    for curves in [self.reports, *self.metrics.values()]:
-                        curves.pop(event.number, None)
             case ev.TrialFinished() | ev.TrialAdded() if event.user_attrs:
                 self.user_attrs[event.number] = event.user_attrs
             case ev.GpusSampled():
@@ -113,6 +110,14 @@ class Timeline:
                 self._follow_pool()
             case ev.RunEnded() | ev.GpuAdded() | ev.GpuWithdrawn():
                 self._follow_pool()
+        if is_discard(event):
+            self._discard(event.number)
+
+    def _discard(self, number: int) -> None:
+        if span := next((span for span in reversed(self.spans) if span.number == number), None):
+            span.outcome, span.cause = "DISCARDED", "conflict"
+        for curves in [self.reports, *self.metrics.values()]:
+            curves.pop(number, None)
 
     def catch_up(self, live: bool) -> None:
         """Bring what is still open up to the last event. Only a live run's trials go on."""

@@ -132,8 +132,12 @@ def test_the_report_explains_a_search_and_opens_any_trial_from_anywhere(lab, pag
     assert against_depth.locator(".scatterlayer .point").count() == 13  # one was pruned
 
     for place in against_depth, report.plot("history"):
-        assert report.click(place.locator(".point").last) == "Trial 12: complete, best"
-    assert report.click(against_depth.locator(".point").first) == "Trial 3: pruned"
+        best = place.locator(".scatterlayer .point[style*='rgb(213, 94, 0)']")
+        assert report.click(best) == "Trial 12: complete, best"
+    assert (
+        report.click(place.locator(".scatterlayer .point[style*='rgb(86, 180, 233)']"))
+        == "Trial 3: pruned"
+    )
     pruned_bar = report.plot("Timeline").locator(".bars .points").nth(1).locator(".point")
     assert report.click(pruned_bar) == "Trial 3: pruned"
     pruned_mark = report.plot("Learning curves").locator(".point[style*='rgb(86, 180, 233)']")
@@ -193,9 +197,10 @@ def test_a_trials_dialog_fits_a_narrow_window_and_leaves_no_step_back(lab, page)
     dialog = report.open(0)
     end, frame = dialog.locator("td").last.bounding_box(), dialog.bounding_box()
     assert end["width"] > 120 and end["x"] + end["width"] <= frame["x"] + frame["width"]
-    dialog.locator(".traceback").hover()
+    line = dialog.locator("p").first.bounding_box()
+    page.mouse.move(line["x"] + 200, line["y"] + 10)
     page.mouse.down()
-    page.mouse.move(2, 2)
+    page.mouse.move(2, line["y"] + 10, steps=20)
     page.mouse.up()
     assert dialog.is_visible() and page.evaluate("String(getSelection())")
     page.mouse.click(2, 2)

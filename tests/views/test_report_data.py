@@ -20,7 +20,7 @@ from gpusched._record.folder import RunFolder
 from gpusched._record.recorder import append_error
 from gpusched._record.summary import widened
 from gpusched._views.edges import edge_of
-from gpusched._views.report import importance, page, sections
+from gpusched._views.report import importance, page
 from gpusched._views.report.details import fair_limit
 from gpusched._views.report.plots import evenly
 from gpusched._views.report.scales import scale_for_curves, scale_for_values
@@ -29,8 +29,8 @@ pytest.importorskip("plotly")
 
 
 class Report:
-    def __init__(self, path, ranking=None):
-        page.write_report(RunFolder(Path(path)), None, ranking=ranking)
+    def __init__(self, path):
+        page.write_report(RunFolder(Path(path)), None)
         whole = (Path(path) / "report.html").read_text()
         self.size = len(whole.encode())
         self.html, data = re.match(
@@ -169,19 +169,45 @@ def test_odd_parameters_and_equal_values_give_plots_and_no_made_up_importance(tm
     ]
 
 
-def test_an_infeasible_trial_leads_nowhere_and_a_ranking_is_shown(tmp_path):
+def test_an_infeasible_trial_leads_nowhere(tmp_path):
     events = [ev.RangeSeen("x", ev.Range(0, 9, step=1), time=100)]
     for number, (value, feasible) in enumerate([(0, False), (5, True), (1, False), (4, True)]):
         events += trial_events(number, complete(value), {"x": value}, feasible=feasible)
-    ranking = sections.Ranking("Again", [["Trial", "P"], ["3", "<i>"]], "3 wins", ["<note>"])
-    report = Report(write_log(tmp_path, events).path, ranking)
+    report = Report(write_log(tmp_path, events).path)
     history = report.traces("Optimisation history")
     assert history["best so far"]["y"] == [5, 4] and history["infeasible"]["customdata"] == [0, 2]
     assert [n for n in report.traces("Learning curves") if "trial" in n] == ["trial 3", "trial 1"]
     assert [row["standing"] for row in report.rows] == ["infeasible", None, "infeasible", "best"]
     assert "edge of its range" not in report.html
     assert report.facts["CPU slots in use"] == "50% of the time"
-    assert '<a href="#trial-3">3</a></td><td>&lt;i&gt;' in report.html and "3 wins" in report.html
+
+
+def test_status_and_the_report_present_the_winner_that_confirm_ranked_first(lab):
+    source = """
+    import random
+
+    def objective(trial):
+        x = trial.suggest_categorical("x", ["<i>lucky", "sound"])
+        if trial.number < 2 and "confirm" not in str(gpusched.current().dir.parents[1].name):
+            return trial.number
+        return (x != "sound") * 10 + random.random()
+
+    study = optuna.create_study()
+    study.enqueue_trial({"x": "<i>lucky"})
+    study.enqueue_trial({"x": "sound"})
+    study.optimize(objective, n_trials=2)
+    """
+    lab.run(source, "--cpu-slots", 1, "--dir", "run")
+    said = lab.cli("confirm", "run", "--top", 2, "--seeds", 2).err
+    assert "Finished after" not in said and "Next:" not in said
+    (headline,) = re.findall("On fresh seeds.*trial 1 first.*", lab.cli("best", "run").err)
+    story = f"Confirmed best: trial 1 (x=sound)\n  {headline}\nBest in the search: trial 0, 0 "
+    assert story in lab.cli("status", "run").out and story in lab.cli("status", "--all", "run").out
+    report = Report(lab.path / "run")
+    assert report.facts["Confirmed best"].startswith("trial 1") and "Best" not in report.facts
+    assert "Confirmed best parameters: <code>x=sound<" in report.html and headline in report.html
+    assert [row["standing"] for row in report.rows] == ["best in the search", "confirmed best"]
+    assert '<a href="#trial-0">0</a></td>' in report.html and "<i>" not in report.html
 
 
 def write_stopped_search(path, reports_a_loss):
@@ -241,9 +267,14 @@ def test_only_a_value_beyond_a_gap_is_left_off_its_axis():
     assert "range" not in scale_for_values([1, 2, 3, 2e6], [2e6])  # the best stays in sight
 
 
-def test_a_discarded_attempt_leaves_no_curve_and_is_no_retry(tmp_path):
+@pytest.mark.parametrize("was_held", [False, True])
+def test_a_discarded_attempt_leaves_no_curve_and_is_no_retry(tmp_path, was_held):
     events = [ev.AttemptStarted(0, 0, 0), ev.Reported(0, 0, 5, 9.0), ev.Logged(0, 0, 5, {"m": 9})]
-    events.append(ev.AttemptEnded(0, 0, failure("conflict", "it shared `best`"), False))
+    conflict = failure("conflict", "it shared `best`")
+    events.append(
+        ev.AttemptEnded(0, 0, complete(9) if was_held else conflict, False, held=was_held)
+    )
+    events += [ev.AttemptDiscarded(0, 0, conflict)] * was_held
     report = Report(write_log(tmp_path, [*events, *trial_events(0, complete(1.0), {})]).path)
     assert report.trials["0"]["curves"] == [["", [0], [0.333333]]]
     assert report.rows[0]["attempts"] == 1 and "metrics_m" not in report.rows[0]

@@ -103,7 +103,7 @@ class NotebookDisplay(View):
         """The progress and the messages, as they stand."""
         run, panel = summary.run, make_panel(summary, time.time(), self._earlier_counts)
         notes, headline = list(self._notes)[-_MOST_NOTES:], None
-        if run.calls[-1].ended:
+        if run.calls[-1].ended and not run.is_confirmation:
             headline, *results = closing(
                 run, self._folder, self._since, in_sight=self._earlier_warnings, with_failures=False
             )

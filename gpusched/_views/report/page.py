@@ -15,6 +15,7 @@ from gpusched._record.error_log import details_by_attempt, site_of
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._views import lines
+from gpusched._views.confirmation import confirmation_of
 from gpusched._views.report import sections
 from gpusched._views.report.details import details_of
 from gpusched._views.report.figures import figures
@@ -35,9 +36,8 @@ def write_report(
     folder: RunFolder,
     output: str | None,
     state_of: Callable[[RunSummary, bool], RunState] = run_state,
-    ranking: sections.Ranking | None = None,
 ) -> list[str]:
-    """Returns what to tell the user."""
+    """Writes the report, and returns the lines to print."""
     plotly = _plotly_script()
     live = folder.is_live()
     timeline = _timeline(folder, live)
@@ -53,7 +53,7 @@ def write_report(
     if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
         raise SetupError(f"{path} exists and is no HTML file, so it is left as it is.")
     try:
-        path.write_text(_page(timeline, folder, state, ranking, plotly), encoding="utf-8")
+        path.write_text(_page(timeline, folder, state, plotly), encoding="utf-8")
     except OSError as error:
         raise SetupError(
             f"{path} cannot be written: {error.strerror}. Choose another file with --output."
@@ -94,11 +94,11 @@ def _page(
     timeline: Timeline,
     folder: RunFolder,
     state: RunState,
-    ranking: sections.Ranking | None,
     plotly: str,
 ) -> str:
     run, files = timeline.run, resources.files(__package__)
-    results = Results(timeline, ranking.winner if ranking else None)
+    confirmed = confirmation_of(folder)
+    results = Results(timeline, confirmed.first.trial if confirmed and confirmed.first else None)
     own = "".join(files.joinpath(name).read_text(encoding="utf-8") for name in _SCRIPTS)
     scripts = [plotly, own]
     allowed = " ".join(
@@ -114,9 +114,9 @@ def _page(
 <title>{text(name)}{_TITLE_END}
 <style>{files.joinpath("report.css").read_text(encoding="utf-8")}</style></head><body>
 <h1>{text(name)}</h1>
-{"".join(sections.overview(timeline, results, folder, state))}
+{"".join(sections.overview(timeline, results, folder, state, confirmed))}
 <p class="note">A click on a trial opens it, in any plot and in the <a href="#trials">table</a>.</p>
-{sections.ranking(ranking, run) if ranking else ""}
+{sections.ranking(confirmed, run) if confirmed else ""}
 {sections.front(results, left_out)}
 <noscript>The plots and the table need JavaScript.</noscript>
 <div id="figures"></div>

@@ -6,7 +6,7 @@ import shlex
 import textwrap
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
 from gpusched._model.text import HIDDEN_PASSWORD, printable, shorten
 from gpusched._model.units import counted, show_duration
@@ -15,6 +15,7 @@ from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views import lines
+from gpusched._views.confirmation import Confirmation
 from gpusched._views.edges import edge_notes
 from gpusched._views.report.details import site_line
 from gpusched._views.report.plots import Results, evenly
@@ -23,16 +24,6 @@ from gpusched._views.timeline import Timeline
 
 _MOST_GROUPS, _MOST_NUMBERS, _MOST_OF_FRONT, _MOST_EDGES = 100, 50, 200, 12
 _LONGEST_LOG, _ALL_LOGS, _LONGEST_PARAMETERS = 40_000, 400_000, 2000
-
-
-class Ranking(NamedTuple):
-    """Trials ranked anew, as `gpusched confirm` does."""
-
-    heading: str
-    table: list[list[str]]  # the columns' names, then rows that begin with a trial's number
-    verdict: str
-    notes: list[str]
-    winner: int | None = None  # the trial that is ranked first, once that is settled
 
 
 def text(value: object) -> str:
@@ -52,11 +43,16 @@ def table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def overview(
-    timeline: Timeline, results: Results, folder: RunFolder, state: RunState
+    timeline: Timeline,
+    results: Results,
+    folder: RunFolder,
+    state: RunState,
+    confirmed: Confirmation | None,
 ) -> Iterator[str]:
     run = timeline.run
     best = run.best if results.trials else None
     own = run.own_best if best and run.own_best is not best else None
+    winner = confirmed.first if confirmed and not run.is_confirmation else None
     until = ", to its last event" * (state.name == "killed")
     facts = {
         "State": text(_state_name(run, state)),
@@ -64,8 +60,8 @@ def overview(
         f"Running time{until}": show_duration(timeline.clock),
         "GPUs in use": _share((c.busy_gpu_seconds, c.gpu_seconds) for c in run.calls),
         "CPU slots in use": _share((c.busy_cpu_seconds, c.cpu_seconds) for c in run.calls),
-        "Confirmed best": results.winner and _confirmed(results.winner),
-        "Best in the search" if results.winner else "Best": best and _result(best),
+        "Confirmed best": winner and f"trial {winner.trial} {link(winner.trial, 'open')}",
+        "Best in the search" if winner else "Best": best and _result(best),
         "This run's best": own and _result(own),
         "Pareto front": results.front
         and f'<a href="#front">{counted(len(results.front), "trial")}</a>',
@@ -73,9 +69,11 @@ def overview(
     yield '<dl id="facts">'
     yield from (f"<div><dt>{k}</dt><dd>{v}</dd></div>" for k, v in facts.items() if v)
     yield "</dl>"
-    if (chosen := results.winner or best) and chosen.params:
-        whose = "Confirmed best" if results.winner else "Best"
-        yield f"<p>{whose} parameters: <code>{_parameters(chosen)}</code></p>"
+    if confirmed and not run.is_confirmation:
+        yield f'<p>{text(confirmed.headline)} <a href="#ranking">See the ranking.</a></p>'
+    if (chosen := winner or best) and chosen.params:
+        whose = "Confirmed best" if winner else "Best"
+        yield f"<p>{whose} parameters: <code>{_parameters(chosen.params)}</code></p>"
     if results.trials and not any(trial.feasible for trial in results.trials):
         yield '<p class="edge">No complete trial meets the constraints.</p>'
     objectives = range(len(run.directions))
@@ -113,25 +111,21 @@ def _result(trial: TrialSummary) -> str:
     return f"{lines.show_values(trial.values)} (trial {trial.number}) {link(trial.number, 'open')}"
 
 
-def _confirmed(trial: TrialSummary) -> str:
-    return f'trial {trial.number} {link(trial.number, "open")} <a href="#ranking">ranking</a>'
+def _parameters(params: dict[str, Any]) -> str:
+    return text(shorten(lines.show_params(params), _LONGEST_PARAMETERS))
 
 
-def _parameters(trial: TrialSummary) -> str:
-    return text(shorten(lines.show_params(trial.params), _LONGEST_PARAMETERS))
-
-
-def ranking(ranked: Ranking, run: RunSummary) -> str:
-    head, *rows = ranked.table
+def ranking(ranked: Confirmation, run: RunSummary) -> str:
+    head, *rows = ranked.table()
     known = set() if run.is_confirmation else {str(t.number) for t in run.every_trial()}
     cells = (
         [link(int(first)) if first in known else text(first), *map(text, rest)]
         for first, *rest in rows
     )
-    notes = "".join(f'<p class="note">{text(note)}</p>' for note in ranked.notes)
+    notes = "".join(f'<p class="note">{text(note)}</p>' for note in ranked.notes())
     return (
         f'<section id="ranking"><h2>{text(ranked.heading)}</h2>{table(head, cells)}'
-        f"<p><b>{text(ranked.verdict)}</b></p>{notes}</section>"
+        f"<p><b>{text(ranked.verdict.text)}</b></p>{notes}</section>"
     )
 
 
@@ -145,7 +139,10 @@ def front(results: Results, left_out: list[str]) -> str:
             'For all, filter the table by "front".'
         )
     names = [f"{run.objective_name(n)}, to {to}" for n, to in enumerate(run.directions)]
-    rows = ([link(t.number), *map(lines.show_value, t.values or ()), _parameters(t)] for t in shown)
+    rows = (
+        [link(t.number), *map(lines.show_value, t.values or ()), _parameters(t.params)]
+        for t in shown
+    )
     return (
         '<section id="front"><h2>Trials of the front</h2><p class="note">No other trial is as '
         "good in every objective and better in one.</p>"
