@@ -84,6 +84,8 @@ class StudySource:
         self._stopped = False
         self.in_users_code = False
         self.size = 0
+        self.sampler_view: Callable[[list[FrozenTrial]], list[FrozenTrial]] | None = None
+        """Gives the trials as the sampler is to see them, unless the search is exhaustive."""
         self.on_lost: Callable[[int], None] = lambda number: None
         """Called in any thread with a running trial that another node has taken over."""
         recorder.secrets.add_url(storage_url(compat.storage_of(study)) or "")
@@ -253,7 +255,11 @@ class StudySource:
     def _sampling(self, asking: int = -1) -> Iterator[None]:
         """`supply` decides when an exhaustive search is over; in parallel the sampler cannot."""
         if not is_exhaustive(self._study):
-            yield
+            self._storage.view = self.sampler_view if asking >= 0 else None
+            try:
+                yield
+            finally:
+                self._storage.view = None
             return
         stopped = compat.is_stopped(self._study)
         if is_brute_force(self._study):
