@@ -163,6 +163,7 @@ def compare(
 ) -> None:
     """Show runs side by side, with what differed between them."""
     from gpusched._api.folders import find_folder
+    from gpusched._features.commands.sweep.as_given import sweep_facts
     from gpusched._features.results.comparing import comparison
     from gpusched._features.results.listing import Run
     from gpusched._views.columns import Screen
@@ -171,7 +172,7 @@ def compare(
     if len(folders) < 2:
         raise SetupError("Name two or more run folders. `gpusched list` shows them.")
     runs = [Run(found, *_read(found)) for found in map(find_folder, folders)]
-    say(comparison(runs, Screen.of(sys.stdout).columns), sys.stdout)
+    say(comparison(runs, Screen.of(sys.stdout).columns, sweep_facts), sys.stdout)
 
 
 def best(
@@ -185,9 +186,10 @@ def best(
 ) -> None:
     """Print the best parameters, or those of the Pareto front."""
     from gpusched._api.folders import find_folder
+    from gpusched._features.commands.sweep.as_given import swept_parameters
     from gpusched._features.results.best import print_best
 
-    print_best(find_folder(folder), form, confirmed)
+    print_best(find_folder(folder), form, confirmed, swept_parameters)
 
 
 def clean(

@@ -1,12 +1,12 @@
 """--keep-checkpoints: empties the checkpoints of the trials outside the best few."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from gpusched._engine.mailbox import SerialThread
 from gpusched._engine.protocols import Hook
 from gpusched._record import checkpoints
 from gpusched._record.recorder import Recorder
-from gpusched._record.trial_summary import TrialSummary
+from gpusched._record.trial_summary import TrialSummary, beyond_best
 
 
 class Retention(Hook):
@@ -49,23 +49,3 @@ class Retention(Hook):
             self._recorder.say(text, warning=True, topic="discard")
         else:
             self._on_emptied(number)
-
-
-def beyond_best(trials: Sequence[TrialSummary], keep: int, directions: Sequence[str]) -> list[int]:
-    """The trials outside the best `keep`. With several objectives, the least dominated are best."""
-    signs = [-1 if direction == "maximize" else 1 for direction in directions]
-    losses = {
-        trial.number: [sign * value for sign, value in zip(signs, trial.values, strict=False)]
-        for trial in trials
-        if trial.values and trial.feasible
-    }
-
-    def rank(trial: TrialSummary) -> tuple[bool, bool, int, list[float], int]:
-        loss = losses.get(trial.number, [])
-        dominated_by = sum(
-            other != loss and all(a <= b for a, b in zip(other, loss, strict=False))
-            for other in (losses.values() if len(directions) > 1 else ())
-        )
-        return not trial.is_candidate, not loss, dominated_by, loss, trial.number
-
-    return [trial.number for trial in sorted(trials, key=rank)[keep:]]

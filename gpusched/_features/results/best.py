@@ -4,22 +4,14 @@ import json
 import re
 import shlex
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import yaml
 
 from gpusched._api.folders import winners
-from gpusched._features.commands.sweep.command_line import CommandLine
-from gpusched._features.commands.sweep.space import (
-    UNROUNDED,
-    Choice,
-    Parameter,
-    Range,
-    Value,
-    multiple,
-)
 from gpusched._model.errors import SetupError
-from gpusched._model.events import Suggested, json_safe
+from gpusched._model.events import Invocation, Suggested, json_safe
 from gpusched._model.settings import one_of
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
@@ -29,16 +21,20 @@ from gpusched._views.confirmation import Confirmation, confirmation_of
 from gpusched._views.console import say
 
 _MOST_NAMED = 20
-_LIST_MACRO = re.compile(r"\$\{args(?!_json)\w*\}")
+
+# Gives a sweep's parameters as its command got them, as data and as arguments.
+SweptParameters = Callable[
+    [RunFolder, Invocation, Mapping[str, Any]], tuple[dict[str, Any], list[str]]
+]
 
 
-def print_best(folder: RunFolder, form: str, only_confirmed: bool) -> None:
+def print_best(folder: RunFolder, form: str, only_confirmed: bool, swept: SweptParameters) -> None:
     try:
         form = one_of("json", "yaml", "args")(form)
     except ValueError as reason:
         raise SetupError(f"--format {form!r} {reason}.") from None
     live, run = folder.is_live(), folder.summary()
-    trials, line = winners(run, folder), _command_line(run, folder)
+    trials = winners(run, folder)
     confirmed = confirmation_of(folder)
     if only_confirmed:
         trials, notes = [_confirmed_winner(confirmed, folder)], []
@@ -48,11 +44,14 @@ def print_best(folder: RunFolder, form: str, only_confirmed: bool) -> None:
         notes.append(confirmed.headline)
         if confirmed.first and [confirmed.first.trial] != [trial.number for trial in trials]:
             notes.append("`gpusched best --confirmed` prints that trial's parameters.")
-    found = [_values(trial, line.parameters) for trial in trials]
-    data = [{name: value.data for name, value in values.items()} for values in found]
+    if (typed := run.invocation) and typed.command == "sweep":
+        found = [swept(folder, typed, trial.params) for trial in trials]
+    else:
+        found = [(trial.params, _arguments(trial.params, run)) for trial in trials]
+    data = [values for values, _ in found]
     whole = data if len(run.directions) > 1 and not only_confirmed else data[0]
     if form == "args":
-        text = "".join(shlex.join(_arguments(values, line, run)) + "\n" for values in found)
+        text = "".join(shlex.join(arguments) + "\n" for _, arguments in found)
     elif form == "yaml":
         text = yaml.dump(whole, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     else:
@@ -84,58 +83,23 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def _command_line(run: RunSummary, folder: RunFolder) -> CommandLine:
-    """Of a sweep: its parameters, and the macro that makes arguments of them."""
-    if not run.invocation or run.invocation.command != "sweep":
-        return CommandLine(("${args}",), ())
-    from gpusched._features.commands.sweep.arguments import gets_whole_groups
-    from gpusched._features.commands.sweep.continuing import current_request
-    from gpusched._features.commands.sweep.request import SweepRequest
-
-    try:
-        request = current_request(folder, run.invocation)
-    except SetupError:  # as for a secret in the command, which is not set here
-        request = SweepRequest.from_args(run.invocation.args)
-    space = request.space_file(str(run.invocation.script))
-    macros = filter(_LIST_MACRO.fullmatch, request.command or space.command)
-    parameters = request.searched(space)
-    whole_groups = gets_whole_groups(request, space, parameters, run.invocation.cwd)
-    return CommandLine((next(macros, "${args}"),), parameters, whole_groups)
-
-
-def _arguments(values: dict[str, Value], line: CommandLine, run: RunSummary) -> list[str]:
+def _arguments(params: Mapping[str, Any], run: RunSummary) -> list[str]:
     if "hydra" in run.calls[0].started.program_state:
-        return [f"{name}={_for_hydra(value)}" for name, value in values.items()]
-    return line.fill(values, {})
+        return [f"{name}={_for_hydra(value)}" for name, value in params.items()]
+    return [f"--{name}={_as_text(value)}" for name, value in params.items()]
 
 
-def _for_hydra(value: Value) -> str:
-    """Its study holds a list or a mapping as the text that Hydra reads."""
-    if isinstance(value.data, str) and not re.fullmatch(r"[\[{].*|[\w./+-]+", value.text):
+def _as_text(value: object) -> str:
+    return json.dumps(value) if isinstance(value, list | dict) else str(value)
+
+
+def _for_hydra(value: object) -> str:
+    """Writes an override's value. The study holds a list or a mapping as Hydra's own text."""
+    if isinstance(value, str) and not re.fullmatch(r"[\[{].*|[\w./+-]+", value):
         from hydra.core.override_parser.types import Quote, QuotedString
 
-        return QuotedString(value.text, Quote.double).with_quotes()
-    return "null" if value.data is None else value.text
-
-
-def _values(trial: TrialSummary, swept: tuple[Parameter, ...]) -> dict[str, Value]:
-    """Of a sweep, as its command got them, which is not always as the study holds them."""
-    distributions = {parameter.name: parameter.distribution for parameter in swept}
-
-    def value(name: str, stored: Any) -> Value:
-        match distributions.get(name):
-            case Choice(options) if not isinstance(stored, list | dict) and stored in options:
-                return options[stored]
-            case Range(low, _, _, step) if step and isinstance(stored, float):
-                on_grid = multiple(round((stored - low) / step), step, low)
-                stored = on_grid if abs(on_grid - stored) < 1e-6 * step else stored
-        return Value(stored, json.dumps(stored) if isinstance(stored, list | dict) else str(stored))
-
-    return {
-        name: value(name, stored)
-        for name, stored in trial.params.items()
-        if not (swept and name.endswith(UNROUNDED))
-    }
+        return QuotedString(value, Quote.double).with_quotes()
+    return "null" if value is None else _as_text(value)
 
 
 def _whose(run: RunSummary, folder: RunFolder, trials: list[TrialSummary], live: bool) -> list[str]:

@@ -12,14 +12,13 @@ import psutil
 
 from gpusched._features.results import deleting
 from gpusched._features.results.listing import Reader
-from gpusched._features.retention import beyond_best
 from gpusched._model.errors import GpuschedError, SetupError
 from gpusched._model.units import counted, show_size
 from gpusched._record.folder import RunFolder
 from gpusched._record.repeat_plan import plans_in
 from gpusched._record.shared_folder import SharedSummary
 from gpusched._record.summary import RunSummary
-from gpusched._record.trial_summary import TrialSummary
+from gpusched._record.trial_summary import TrialSummary, beyond_best
 from gpusched._views import lines
 from gpusched._views.confirmation import confirmation_of
 from gpusched._views.console import say

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from rich.cells import chop_cells
 
 from gpusched._features.results.listing import Run, program_of
-from gpusched._model.events import Range
+from gpusched._model.events import Invocation, Range
 from gpusched._model.settings import RUN_OPTIONS, STUDY_OPTIONS
 from gpusched._model.units import show_duration
 from gpusched._record.summary import RunSummary
@@ -15,6 +15,7 @@ from gpusched._views import lines
 from gpusched._views.columns import clipped, table
 
 Facts = Mapping[str, str]
+SweepFacts = Callable[[Sequence[str]], Facts]  # from a sweep's recorded arguments
 
 _MOST_ROWS = 30  # of one part
 _LONGEST_TEXT = 600
@@ -22,13 +23,17 @@ _WIDEST_LABEL = 28
 _LEAST_WIDTH = 12
 
 
-def comparison(runs: Sequence[Run], width: int) -> list[str]:
+def comparison(runs: Sequence[Run], width: int, sweep_facts: SweepFacts) -> list[str]:
     summaries = [run.summary for run in runs]
     rows = _rows([_results(run) for run in runs], lambda cells: True)
     if best := _rows([_best_params(run) for run in summaries], lambda cells: True):
         rows += [["Best parameters"], *_indented(best)]
-    for heading, facts_of in {"Command": _command, "Code": _code, "Space": _space}.items():
-        facts = list(map(facts_of, summaries))
+    parts = {
+        "Command": [_command(run, sweep_facts) for run in summaries],
+        "Code": list(map(_code, summaries)),
+        "Space": list(map(_space, summaries)),
+    }
+    for heading, facts in parts.items():
         if not any(facts):
             rows.append([f"{heading}: not recorded"])
         elif differing := _rows(facts, lambda cells: len(set(cells)) > 1):
@@ -50,7 +55,7 @@ def _indented(rows: list[list[str]]) -> list[list[str]]:
 
 
 def _laid_out(rows: list[list[str]], width: int) -> list[str]:
-    """A long cell goes on over further lines, since the difference may lie at its end."""
+    """Makes the table. A long cell is wrapped, since the difference may lie at its end."""
     count = len(rows[0]) - 1
     label = min(_WIDEST_LABEL, max(len(row[0]) for row in rows if len(row) > 1))
     widths = [label, *[max(_LEAST_WIDTH, (width - label) // count - 2)] * count]
@@ -87,12 +92,12 @@ def _best_params(run: RunSummary) -> Facts:
     return {name: lines.show_value(value) for name, value in params.items()}
 
 
-def _command(run: RunSummary) -> Facts:
+def _command(run: RunSummary, sweep_facts: SweepFacts) -> Facts:
     facts: dict[str, str] = {}
     if typed := run.invocation:
         words = (run.name_of(word) if os.path.isabs(word) else word for word in program_of(typed))
         facts |= {"program": " ".join(words), "working folder": typed.cwd}
-        facts |= _arguments(typed.command, typed.args)
+        facts |= sweep_facts(typed.args) if typed.command == "sweep" else _arguments(typed)
         options = RUN_OPTIONS | STUDY_OPTIONS
         for name, value in typed.flags.items():
             flag = options[name].flag if name in options else "--" + name.replace("_", "-")
@@ -107,21 +112,13 @@ def _command(run: RunSummary) -> Facts:
     return facts
 
 
-def _arguments(command: str, args: Sequence[str]) -> Facts:
-    if command == "queue":
+def _arguments(typed: Invocation) -> Facts:
+    args = typed.args
+    if typed.command == "queue":
         setup = [text.partition("\n")[2] for text in args if text.startswith("#setup ")]
         jobs = {f"job {n}": job for n, job in enumerate(args[: len(args) - len(setup)], 1)}
         return jobs | {"setup": "; ".join(setup) or "-"}
-    if command != "sweep":
-        return {"arguments": shlex.join(args) or "-"}
-    from gpusched._features.commands.sweep.request import SweepRequest
-
-    request = SweepRequest.from_args(args)
-    return {
-        "command": shlex.join(request.command) or "-",
-        "--metric": ", ".join(request.metrics) or "-",
-        **{f"-p {name}": text for name, _, text in (p.partition("=") for p in request.parameters)},
-    }
+    return {"arguments": shlex.join(args) or "-"}
 
 
 def _code(run: RunSummary) -> Facts:

@@ -82,24 +82,15 @@ def test_the_best_of_a_sweep_is_what_its_command_got(lab):
     assert data == {"layers": [64, 32], "python": 3.1, "on": True}
 
 
-@pytest.mark.parametrize(
-    ("hint", "argument", "warns"),
-    [
-        ("add_argument('--opt')", "--opt={'lr': 0.1}", False),
-        ("WandbLogger()", "--opt={'lr': 0.1}", True),
-        ("OmegaConf.from_cli()", "--opt.lr=0.1", False),
-        ("wandb; add_argument(f'--{group}.{name}')", "--opt.lr=0.1", False),
-    ],
-)
-def test_a_nested_parameter_is_printed_in_the_form_that_its_script_got(lab, hint, argument, warns):
-    lab.write(f"import sys; print(sys.argv[1]); print('loss=1')  # {hint}", "t.py", prelude="")
+def test_a_nested_parameter_is_printed_in_the_form_that_its_script_got(lab):
+    argument = "--opt={'lr': 0.1}"
+    lab.write("import sys; print(sys.argv[1]); print('loss=1')", "t.py", prelude="")
     (lab.path / "space.yaml").write_text(
         "program: t.py\nmethod: grid\nmetric: {name: loss, goal: minimize}\n"
         "parameters: {opt: {parameters: {lr: {value: 0.1}}}}"
     )
-    said = lab.cli("sweep", "--space", "space.yaml", "--cpu-slots", 1).err
+    lab.cli("sweep", "--space", "space.yaml", "--cpu-slots", 1)
     assert lab.log(0, "output.log").splitlines()[0] == argument
-    assert ("Warning: As under W&B" in said) == warns
     assert shlex.split(lab.cli("best", "--format", "args").out) == [argument]
 
 

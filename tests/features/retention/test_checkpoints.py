@@ -1,7 +1,6 @@
 """--keep-checkpoints."""
 
-from gpusched._features.retention import beyond_best
-from gpusched._record.trial_summary import TrialSummary
+from gpusched._record.trial_summary import TrialSummary, beyond_best
 
 
 def test_resume_thins_the_checkpoints_of_a_finished_run(lab):
