@@ -8,16 +8,16 @@ from gpusched._model.devices import Gpu
 
 
 class Allocation:
-    """Outside a batch job, which limits nothing. A batch system's feature overrides this."""
+    """The limits outside any batch job, which are none. A batch system has a subclass."""
 
     job_kind, gpu_request = "job", "the batch system's options"  # for messages
     gpu_numbers: str | None = None  # as a mask in bus order: "" for no GPU, None for no limit
     cpus: int | None = None
     is_requeued = False  # the job has run before, and runs its script again from the top
-    repeats_term = False  # TERM comes more than once, and means no hurry by it
+    repeats_term = False  # TERM comes more than once, so a second one does not mean "at once"
 
     def gpus_among(self, gpus: Sequence[Gpu]) -> list[Gpu] | None:
-        """None if there is nothing to keep out of."""
+        """The GPUs that the job was given. None if it may use all that it sees."""
         return None
 
     def why_hidden(self) -> str:

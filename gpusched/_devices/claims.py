@@ -54,7 +54,7 @@ class Claims:
         return uuid in self._held
 
     def take(self, uuid: str) -> str | None:
-        """None if the GPU is this run's now, or else who has it. Raises OSError if unable."""
+        """Claims the GPU. Returns None on success, or else who has it. May raise OSError."""
         if uuid in self._held:
             return None
         claim = socket.socket(socket.AF_UNIX)
@@ -76,7 +76,7 @@ class Claims:
             claim.close()
 
     def tidy(self) -> None:
-        """Hang up on those who asked, so that the next can."""
+        """Closes the connections that `holder_of` has left, so that the backlog never fills."""
         for claim in self._held.values():
             with suppress(OSError):
                 for _ in range(socket.SOMAXCONN):

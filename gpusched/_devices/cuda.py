@@ -21,7 +21,7 @@ def visible_to_cuda() -> tuple[str, ...] | None:
 
 
 def with_own_context(gpus: Sequence[Gpu]) -> list[Gpu]:
-    """Those that this process may hold memory on. Starts nothing."""
+    """The GPUs on which this process may hold memory. This does not start CUDA."""
     if not cuda_has_started():
         return []
     with suppress(OSError, AttributeError):

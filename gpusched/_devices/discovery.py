@@ -1,4 +1,4 @@
-"""From the settings and this machine to the devices of a run."""
+"""Finds the devices of a run, from its settings and this machine."""
 
 import os
 from collections.abc import Iterator
@@ -35,13 +35,12 @@ class Devices:
     machine: tuple[Gpu, ...] = ()
     by_index: bool = False
     notices: list[Notice] = field(default_factory=list)
-    spares: list[Gpu] = field(default_factory=list)  # as good as the chosen, to a count of GPUs
+    spares: list[Gpu] = field(default_factory=list)  # can replace the chosen under --gpus N
     claims: Claims = field(default_factory=Claims)
     script: ScriptMemory = field(default_factory=ScriptMemory)
     distances: Distances = field(default_factory=dict)
 
     def close(self) -> None:
-        """The run is over."""
         self.claims.close()
 
     def variables(self, grant: Grant) -> dict[str, str]:
@@ -80,7 +79,7 @@ def _unmasked(gpus: tuple[Gpu, ...], probe: Probe) -> tuple[list[Gpu], list[Noti
 
 
 def discover(settings: Settings, probe: Probe, allocation: Allocation) -> Devices:
-    """Only looks. GPUs are claimed when trials are placed on them."""
+    """Chooses the run's devices. It claims none: that is done when a trial is placed."""
     width = settings.gpus_per_trial
     if settings.cpu_slots:
         if settings.per_gpu not in (None, 1) or settings.gpu_memory:
@@ -116,8 +115,8 @@ def discover(settings: Settings, probe: Probe, allocation: Allocation) -> Device
         causes = "; ".join(f"{gpu.label} cannot be used: {why}" for gpu, why in held.items())
         raise SetupError(f"{causes}. {REMEDY}")
     notices += [_left_out(gpu, why) for gpu, why in held.items() if not count]
-    if doubt := script.doubt():
-        notices.append(Notice(doubt))
+    if ambiguity := script.ambiguity():
+        notices.append(Notice(ambiguity))
     freest = _freest(fitting, count, width.most, inventory) if count else fitting
     chosen = [gpu for gpu in fitting if gpu in freest]
     if remark := check_width(width, chosen):
@@ -176,7 +175,7 @@ def _left_out(gpu: Gpu, reason: str) -> Notice:
 
 
 def _how_taken(gpu: Gpu) -> tuple[bool, int]:
-    """Sorts the freest first. A few MiB more or less do not reorder GPUs."""
+    """A key that sorts the freest GPU first. A few MiB more or less do not change the order."""
     others = on_idle(gpu, os.getpid())
     taken = others.busy or (gpu.exclusive and others.computing) or bool(holder_of(gpu.uuid))
     return taken, -round((gpu.free_memory or 0) / 2**28)

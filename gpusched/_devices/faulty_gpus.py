@@ -8,24 +8,26 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-_DOUBTED_AFTER = 3  # trials in a row
+_SUSPECT_AFTER = 3  # trials in a row
 _PROOFS = 3  # trials that failed on it and then succeeded elsewhere
 _CHANCE = 1e-5  # that a sound GPU fails as often in a row, where trials fail at random
-_FIRST_ABSENCE = 10, 60.0  # attempts that end elsewhere, or seconds, whichever comes first
+_FIRST_PAUSE = 10, 60.0  # attempts that end elsewhere, or seconds, whichever comes first
 _MOST_DOUBLINGS = 5
 _MOST_IGNORED = 8
 
 
 @dataclass
 class _Record:
+    """How trials have fared on one GPU."""
+
     failures: int = 0
     successes: int = 0
     failed_elsewhere: int = 0  # trials in a row that failed on it, and then on another
-    # The rest is since its last success.
+    # The following count from its last success.
     streak: set[int] = field(default_factory=set)
     proofs: int = 0
     to_ignore: int = 0  # further failures that lead to no second try
-    absences: int = 0
+    withdrawals: int = 0
     last_error: str = ""
 
 
@@ -34,7 +36,7 @@ class FaultEvidence:
         self._records: dict[str, _Record] = defaultdict(_Record)
         self._failed_on: dict[int, set[str]] = {}
         self._ended = 0
-        self._away_until: dict[str, tuple[int, float]] = {}
+        self._withdrawn_until: dict[str, tuple[int, float]] = {}
 
     def failed(self, number: int, gpus: Sequence[str], error: str) -> bool:
         """Take in a CUDA error. Returns whether the trial should be tried on another GPU."""
@@ -49,9 +51,9 @@ class FaultEvidence:
             record.failures += 1
             record.streak.add(number)
             record.last_error = error
-        doubted = [self._records[uuid] for uuid in gpus if self._in_doubt(uuid) and not earlier]
-        is_due = any(not record.to_ignore for record in doubted)
-        for record in doubted:
+        suspects = [self._records[uuid] for uuid in gpus if self._is_suspect(uuid) and not earlier]
+        is_due = any(not record.to_ignore for record in suspects)
+        for record in suspects:
             record.to_ignore = max(0, record.to_ignore - 1)
         return is_due
 
@@ -70,11 +72,14 @@ class FaultEvidence:
                 record.proofs += 1
                 record.failed_elsewhere = record.to_ignore = 0
             unlikely = self._failure_rate() ** len(record.streak) < _CHANCE
-            if record.proofs >= _PROOFS and unlikely and uuid not in self._away_until:
-                factor = 2 ** min(record.absences, _MOST_DOUBLINGS)
-                attempts, seconds = _FIRST_ABSENCE
-                self._away_until[uuid] = self._ended + factor * attempts, now + factor * seconds
-                record.absences += 1
+            if record.proofs >= _PROOFS and unlikely and uuid not in self._withdrawn_until:
+                factor = 2 ** min(record.withdrawals, _MOST_DOUBLINGS)
+                attempts, seconds = _FIRST_PAUSE
+                self._withdrawn_until[uuid] = (
+                    self._ended + factor * attempts,
+                    now + factor * seconds,
+                )
+                record.withdrawals += 1
                 faulty[uuid] = (
                     f"{len(record.streak)} trials in a row failed on it, and {record.proofs} of "
                     f"them then succeeded elsewhere ({record.last_error}). It is tried again later"
@@ -82,30 +87,30 @@ class FaultEvidence:
         return faulty
 
     def readmit(self, now: float, *, everyone: bool = False) -> list[str]:
-        """The GPUs whose absence ends now."""
+        """Ends the withdrawals that are due, and returns those GPUs."""
         due = [
             uuid
-            for uuid, (ended, time) in self._away_until.items()
+            for uuid, (ended, time) in self._withdrawn_until.items()
             if everyone or self._ended >= ended or now >= time
         ]
         for uuid in due:
-            del self._away_until[uuid]
+            del self._withdrawn_until[uuid]
         return due
 
     def gpus_to_retry_on(self, number: int, gpus: Collection[str], width: int) -> list[str]:
-        """Those of these GPUs on which the trial's fate would tell most."""
+        """Chooses the GPUs on which a retry would best show whether the trial is at fault."""
         others = [uuid for uuid in gpus if uuid not in self._failed_on.get(number, ())]
         others.sort(key=lambda uuid: len(self._records[uuid].streak))
-        return others[:width] + [uuid for uuid in others[width:] if not self._in_doubt(uuid)]
+        return others[:width] + [uuid for uuid in others[width:] if not self._is_suspect(uuid)]
 
     def met_faulty_gpu(self, number: int) -> bool:
-        return any(self._records[uuid].absences for uuid in self._failed_on.get(number, ()))
+        return any(self._records[uuid].withdrawals for uuid in self._failed_on.get(number, ()))
 
     def _failure_rate(self) -> float:
-        """Of the GPUs that work. It errs on the high side while there are few trials."""
-        working = [record for uuid, record in self._records.items() if not self._in_doubt(uuid)]
+        """The failure rate on GPUs that are not suspect. It errs high while trials are few."""
+        working = [record for uuid, record in self._records.items() if not self._is_suspect(uuid)]
         failures = sum(record.failures for record in working)
         return (failures + 1) / (failures + sum(record.successes for record in working) + 2)
 
-    def _in_doubt(self, uuid: str) -> bool:
-        return len(self._records[uuid].streak) >= _DOUBTED_AFTER
+    def _is_suspect(self, uuid: str) -> bool:
+        return len(self._records[uuid].streak) >= _SUSPECT_AFTER

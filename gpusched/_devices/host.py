@@ -34,7 +34,7 @@ def parent_of(pid: int) -> int | None:
 
 
 def is_gone(pid: int) -> bool:
-    """A zombie's other threads may still be giving its memory back."""
+    """Whether the process has ended, with all its threads, which may still be freeing memory."""
     try:
         process = psutil.Process(pid)
         return bool(process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1)
@@ -52,7 +52,10 @@ def _environment(pid: int) -> bytes:
 def _masks(
     supervisor: int, pids: set[int], children: Mapping[int, list[int]]
 ) -> dict[int, _Variables]:
-    """/proc shows the variables at the last exec, so a mere fork still shows the script's mask."""
+    """The CUDA variables of the programs that a trial has started, by pid.
+
+    /proc shows the variables at the last exec, so forks, which show the script's, are left out.
+    """
     inherited = {_environment(pid) for pid in (supervisor, *children.get(supervisor, ()))}
     masks = {}
     for pid in sorted(pids):
@@ -74,7 +77,7 @@ def _below(root: int, children: Mapping[int, list[int]]) -> set[int]:
 
 
 class HostProbe:
-    """Reads /proc itself: psutil would read every process of a shared server for each trial."""
+    """Samples the trials' processes from /proc. psutil would read all processes for each trial."""
 
     def __init__(self, allocated_cpus: int | None, *, reads_masks: bool = False) -> None:
         self._cpus, self._reads_masks = usable_cpus(allocated_cpus), reads_masks

@@ -26,7 +26,7 @@ def order_is_unknown(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> boo
 
 
 def with_instances(chosen: Sequence[Gpu], gpus: Sequence[Gpu]) -> list[Gpu]:
-    """A GPU that is split by MIG stands for its instances."""
+    """Replaces each GPU that is split by MIG with its instances."""
     found: list[Gpu] = []
     for gpu in chosen:
         parts = [part for part in gpus if part.index == gpu.index and part.instance is not None]
@@ -35,7 +35,7 @@ def with_instances(chosen: Sequence[Gpu], gpus: Sequence[Gpu]) -> list[Gpu]:
 
 
 def visible(gpus: Sequence[Gpu], mask: str) -> list[Gpu]:
-    """The first invalid entry ends the list, and a repeat empties it."""
+    """The GPUs that a mask shows. An invalid entry ends the list, and a repeat empties it."""
     numbered = in_bus_order(gpus)
     by_uuid = mask.lstrip().startswith(("GPU-", "MIG-"))
     chosen: list[Gpu] = []
@@ -56,7 +56,7 @@ def visible(gpus: Sequence[Gpu], mask: str) -> list[Gpu]:
 
 
 def mps_is_running() -> bool:
-    """The Multi-Process Service, which gpusched uses if the user runs it, and never starts."""
+    """Whether the user runs NVIDIA's Multi-Process Service. gpusched never starts it."""
     folder = os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps"
     return os.path.exists(os.path.join(folder, "control"))
 

@@ -77,7 +77,7 @@ def _with_readings(gpu: Gpu, handle: object) -> Gpu:
 
 
 def _instances(parent: Gpu, handle: object) -> Iterator[Gpu]:
-    """Looked up each time, since their handles go stale when the GPU is split anew."""
+    """Lists the MIG instances anew each time, since their handles go stale after a change."""
     for number in range(_optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
         part = _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, number)
         if part is None or not (own_uuid := _optional(pynvml.nvmlDeviceGetUUID, part)):
@@ -98,7 +98,7 @@ def _instances(parent: Gpu, handle: object) -> Iterator[Gpu]:
 
 
 def _distance(first: object, second: object) -> int | None:
-    """NVLink, then NVML's own levels: one board, PCIe switch, host bridge, NUMA node, machine."""
+    """-1 for NVLink, or else NVML's level: board, PCIe switch, host bridge, NUMA node, machine."""
     link = _optional(
         pynvml.nvmlDeviceGetP2PStatus, first, second, pynvml.NVML_P2P_CAPS_INDEX_NVLINK
     )
@@ -179,7 +179,7 @@ class Driver:
 
     @staticmethod
     def _compute_mode(handle: object) -> int | None:
-        """Doubles as the health check: it is a query that a working GPU answers or declines."""
+        """Reads the compute mode. This is also the health check: it raises for a failed GPU."""
         try:
             return int(pynvml.nvmlDeviceGetComputeMode(handle))
         except pynvml.NVMLError as error:

@@ -35,7 +35,7 @@ _REMEDIES = {
 
 
 class Answer(msgspec.Struct):
-    """Of the NVML process."""
+    """One reply of the NVML process."""
 
     inventory: Inventory | None = None
     cuda_uuids: tuple[str, ...] | None = None
@@ -64,7 +64,7 @@ def _time_limit() -> float:
 
 
 class Probe:
-    """Its calls block: make them off the event loop."""
+    """Starts and asks the NVML process. Its calls block, so make them off the event loop."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None

@@ -27,7 +27,7 @@ class ScriptMemory:
         contexts: Collection[str] = (),
         local: Collection[int] = (),
     ) -> None:
-        """`contexts` are the GPUs that it may be on; `local`, the pids of this namespace."""
+        """`contexts` are the GPUs that the script may be on; `local` are this namespace's pids."""
         self._pid, self._helpers = pid, set(helpers)
         self._at_start = {gpu.uuid: used_memory(gpu) for gpu in gpus if gpu.uuid in contexts}
         listed = {p.pid for gpu in gpus if gpu.uuid in contexts for p in _computing(gpu)}
@@ -38,7 +38,7 @@ class ScriptMemory:
         held: dict[int, int] = {}
         for process in (p for gpu in gpus for p in _computing(gpu) if p.pid in self._aliases):
             held[process.pid] = held.get(process.pid, 0) + (process.memory or 0)
-        # One of them is the script. To take the smallest never hides somebody's job.
+        # One of these pids is the script. Choosing the smallest cannot hide somebody else's job.
         alias = min(held, key=lambda pid: (held[pid], pid), default=None)
         return tuple(self._named(gpu, alias) for gpu in gpus)
 
@@ -57,7 +57,7 @@ class ScriptMemory:
                 rest.append(GpuProcess(SANDBOX_PID, "compute", trials))
         return replace(gpu, processes=(*rest, GpuProcess(self._pid, "compute", memory or None)))
 
-    def doubt(self) -> str | None:
+    def ambiguity(self) -> str | None:
         if len(self._aliases) < 2:
             return None
         pids = ", ".join(map(str, sorted(self._aliases)))
@@ -67,7 +67,7 @@ class ScriptMemory:
         )
 
     def on(self, gpu: Gpu) -> GpuProcess | None:
-        """Of a GPU that `named_in` has returned."""
+        """The script's entry on a GPU that `named_in` has returned, if it has one."""
         return next((process for process in _computing(gpu) if process.pid == self._pid), None)
 
     def obstacle(self, gpu: Gpu, need: int) -> str | None:

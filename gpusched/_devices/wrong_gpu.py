@@ -20,7 +20,7 @@ class WrongGpuCheck:
         self._named: set[int] = set()
 
     def warning(self, number: int, grant: Grant, tree: Tree, gpus: Sequence[Gpu]) -> str | None:
-        """Given once for a trial. `gpus` are all of the machine's."""
+        """A warning if the trial has left its GPUs, once. `gpus` are all of the machine's."""
         if number in self._named or len(self._named) >= _MOST_NAMED:
             return None
         others = [gpu for gpu in gpus if gpu.uuid not in grant.gpus and not gpu.mig_enabled]

@@ -90,7 +90,11 @@ class Pool:
             request = dataclasses.replace(request, barred=self._outages.resting(ahead))
         offer = self.gpus.offer()
         decision = self._allocator.decide(self._steered(request), map(self._steered, ahead), offer)
-        if isinstance(decision, Wait) and request.crowd and not (ahead or self._allocator.held):
+        if (
+            isinstance(decision, Wait)
+            and request.most_on_gpu
+            and not (ahead or self._allocator.held)
+        ):
             return self._allocator.decide(request, (), offer)  # only the barred GPU is large enough
         return decision
 

@@ -27,9 +27,9 @@ def next_request(number: int, past: Sequence[PastAttempt], settings: Settings) -
         return None
     request, free_attempts, own_failures = Request(number), 0, 0
     for attempt in past:
-        hopeless = request.crowd == 1 and settings.use_busy_gpus
+        hopeless = request.most_on_gpu == 1 and settings.use_busy_gpus
         if lacked_room(attempt) and free_attempts < _MOST_FREE_ATTEMPTS and not hopeless:
-            request = Request(number, crowd=1) if free_attempts else _roomier(number, attempt)
+            request = Request(number, most_on_gpu=1) if free_attempts else _roomier(number, attempt)
             free_attempts += 1
         elif attempt.outcome.cause not in ("gpu-lost", "resized", "conflict"):
             own_failures += 1
@@ -49,7 +49,7 @@ def _roomier(number: int, attempt: PastAttempt) -> Request:
     """Twice the memory and half the company."""
     usage = attempt.usage or Usage()
     memory = 2 * max(attempt.grant.memory, usage.peak_gpu_memory or 0)
-    return Request(number, memory, crowd=(usage.neighbours + 2) // 2)
+    return Request(number, memory, most_on_gpu=(usage.neighbours + 2) // 2)
 
 
 def as_recorded(outcome: Outcome, settings: Settings) -> Outcome:

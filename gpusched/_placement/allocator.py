@@ -1,4 +1,4 @@
-"""Who holds which grant. The scheduler's pool and the simulator both decide through this."""
+"""Keeps track of grants, and asks the policy for new ones. The pool and the simulator use it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -40,7 +40,7 @@ class Allocator:
         return self.gpus[uuid].state(self._use_busy)
 
     def states(self, offered: Mapping[str, str | None]) -> list[GpuState]:
-        """`offered` are the pool's GPUs, each with any reason from outside not to use it now."""
+        """The state of each offered GPU. `offered` also gives any reason not to use one now."""
         states = [self.state(uuid) for uuid in offered]
         for state, reason in zip(states, offered.values(), strict=True):
             state.blocked = reason or state.blocked
@@ -49,7 +49,7 @@ class Allocator:
     def decide(
         self, request: Request, ahead: Iterable[Request], offered: Mapping[str, str | None]
     ) -> Grant | Wait:
-        """Each request that is `ahead` keeps the GPUs it waits for; the rest are this one's."""
+        """Places a request on the GPUs that no older request, in `ahead`, is waiting for."""
         listed, held = self.states(offered), self.held.values()
         states = dict(zip(offered, listed, strict=True))
         for older in ahead:
@@ -78,7 +78,7 @@ class Allocator:
         return each[0] if len(each) == 1 else _together(each)
 
     def begin_look(self) -> None:
-        """Call it before asking the machine: attempts come and go until the answer is in."""
+        """Marks the start of a sample, since attempts may end before NVML has answered."""
         for occupancy in self.gpus.values():
             occupancy.begin_look()
 
@@ -105,7 +105,7 @@ def _open_to(request: Request, states: list[GpuState]) -> list[GpuState]:
 
 
 def _together(each: Sequence[Usage]) -> Usage:
-    """Of a trial's GPUs: the fullest one's memory, their mean load, and the energy of all."""
+    """Combines a trial's GPUs: the highest peak, the mean load and the total energy."""
     loads = [usage.utilization for usage in each if usage.utilization is not None]
     joules = [usage.energy_joules for usage in each if usage.energy_joules is not None]
     return Usage(

@@ -10,10 +10,10 @@ from gpusched._model import events as ev
 from gpusched._model.devices import Gpu
 from gpusched._placement.fixed_packing import FixedPacking
 from gpusched._placement.policy import GpuState, Grant, Host, Measurement
-from gpusched._placement.throughput import LEVELS, Crowd, Pace, Tuner
+from gpusched._placement.throughput import LEVELS, Concurrency, StepTimer, Tuner
 
 _MARGIN = 1.1
-_REMEMBERED = 40  # trials; a search drifts
+_REMEMBERED = 40  # trials, since later ones may differ from earlier ones
 
 
 def _quantile(values: Iterable[float], share: float) -> float:
@@ -23,7 +23,7 @@ def _quantile(values: Iterable[float], share: float) -> float:
 
 @dataclass
 class Footprint:
-    """What has been seen of one attempt."""
+    """The GPU memory that one attempt has been seen to use."""
 
     began: float
     peak: int = 0
@@ -37,7 +37,7 @@ class Footprint:
         self.peak = peak
 
 
-class Outlook(NamedTuple):
+class Forecast(NamedTuple):
     """An attempt's GPU memory before and after it grows. The times are seconds from now."""
 
     early: float
@@ -50,7 +50,7 @@ class Forecaster:
     """How much GPU memory trials will have, and when, going by the trials before them."""
 
     def __init__(self) -> None:
-        self.newcomer = Outlook(0, 0)
+        self.new_trial = Forecast(0, 0)
         self._past: deque[Footprint] = deque(maxlen=_REMEMBERED)
         self._growth = self._reports = 0.0
 
@@ -59,42 +59,42 @@ class Forecaster:
             self._past.append(footprint)
 
     def update(self, running: Collection[Footprint]) -> None:
-        """The odd trial that is larger than most runs again with more room."""
+        """Forecasts the upper quartile. A larger trial that runs out of memory is retried."""
         peak = max(_quantile((f.peak for f in each), 0.75) for each in (self._past, running))
         stepped = [footprint for footprint in self._past if footprint.early]
         self._growth = _quantile((f.peak / f.early for f in stepped), 0.75)
         self._reports = _quantile((f.reports for f in stepped), 0.75)
         grown = [f.grew_after for f in stepped if f.peak > f.early * _MARGIN]
         early = _quantile((f.early for f in stepped), 0.75) if grown else peak
-        self.newcomer = Outlook(early, peak, _quantile(grown, 0.25))
+        self.new_trial = Forecast(early, peak, _quantile(grown, 0.25))
 
-    def outlook(self, footprint: Footprint, now: float) -> Outlook:
-        usual, age = self.newcomer, now - footprint.began
+    def forecast(self, footprint: Footprint, now: float) -> Forecast:
+        usual, age = self.new_trial, now - footprint.began
         early, late, ends_in = usual.early, usual.late, math.inf
         if footprint.early and self._growth:
             early, late = footprint.early, min(footprint.early * self._growth, usual.late)
             if footprint.reports <= self._reports:
                 ends_in = age * ((self._reports + 1) / footprint.reports - 1)
         peak = footprint.peak
-        return Outlook(max(early, peak), max(late, peak), usual.grows_in - age, ends_in)
+        return Forecast(max(early, peak), max(late, peak), usual.grows_in - age, ends_in)
 
 
-def _fit(outlooks: Sequence[Outlook], space: float) -> bool:
-    """Whether they fit at all times. One that grows late can count on those that end before."""
-    state = space / _MARGIN
-    if sum(outlook.late for outlook in outlooks) <= state:
+def _fit(forecasts: Sequence[Forecast], space: float) -> bool:
+    """Whether the attempts fit at all times, counting on the memory of those that end."""
+    usable = space / _MARGIN
+    if sum(forecast.late for forecast in forecasts) <= usable:
         return True
     return all(
-        sum(o.late if o.grows_in <= then else o.early for o in outlooks if o.ends_in >= then)
-        <= state
-        for then in sorted({math.inf, *(outlook.ends_in for outlook in outlooks)})
+        sum(o.late if o.grows_in <= then else o.early for o in forecasts if o.ends_in >= then)
+        <= usable
+        for then in sorted({math.inf, *(forecast.ends_in for forecast in forecasts)})
     )
 
 
 @dataclass
 class _Running:
     slot: int
-    pace: Pace
+    timer: StepTimer
     tuner: Tuner
     footprint: Footprint
     counts_by: type | None = None  # reports and logs may number their steps differently
@@ -105,14 +105,14 @@ class AutoPacking(FixedPacking):
     def __init__(self, gpus: Iterable[Gpu], memory: int = 0) -> None:
         super().__init__(gpus, LEVELS[-1], memory)
         self._tuners: dict[tuple[str | None, int | None], Tuner] = defaultdict(Tuner)
-        self._crowds: dict[str, Crowd] = defaultdict(Crowd)
+        self._concurrency: dict[str, Concurrency] = defaultdict(Concurrency)
         self._running: dict[int, _Running] = {}
         self._forecaster = Forecaster()
         self._rss_peaks: deque[int] = deque(maxlen=16)
         self._host: Host | None = None
         self._usual_rss = 0
         self._usual_cores = 1.0
-        self._outlooks: dict[int, Outlook] = {}  # by slot
+        self._forecasts: dict[int, Forecast] = {}  # by slot
 
     def observe(self, event: ev.Event | Measurement) -> None:
         match event:
@@ -120,15 +120,15 @@ class AutoPacking(FixedPacking):
                 running.footprint.reports += 1
                 running.counts_by = running.counts_by or type(event)
                 counts = type(event) is running.counts_by
-                if counts and running.pace.advance(event.step, event.time):
-                    running.tuner.stepped(running.pace)
+                if counts and running.timer.advance(event.step, event.time):
+                    running.tuner.stepped(running.timer)
             case ev.AttemptStarted() if gpu := self._gpus.get(event.gpus[0]):
-                pace = Pace(gpu.uuid, self._crowds[gpu.uuid], event.time)
+                timer = StepTimer(gpu.uuid, self._concurrency[gpu.uuid], event.time)
                 tuner = self._tuners[gpu.name, gpu.total_memory]
                 tuner.gpus.add(gpu.uuid)
-                tuner.started(pace)
+                tuner.started(timer)
                 footprint = Footprint(event.time)
-                self._running[event.number] = _Running(event.slot, pace, tuner, footprint)
+                self._running[event.number] = _Running(event.slot, timer, tuner, footprint)
             case ev.AttemptEnded() if running := self._running.pop(event.number, None):
                 self._learn_from(running, event)
             case Measurement():
@@ -140,8 +140,8 @@ class AutoPacking(FixedPacking):
 
     def _learn_from(self, running: _Running, end: ev.AttemptEnded) -> None:
         cause, footprint = end.outcome.cause, running.footprint
-        running.tuner.ended(running.pace, end.time, ran_through=cause is None)
-        self._outlooks.pop(running.slot, None)
+        running.tuner.ended(running.timer, end.time, ran_through=cause is None)
+        self._forecasts.pop(running.slot, None)
         if cause == "gpu-oom":  # it wanted more than it was seen to have
             footprint.see(footprint.peak * 3 // 2, end.time)
         if cause in (None, "gpu-oom"):
@@ -153,17 +153,19 @@ class AutoPacking(FixedPacking):
         self._host, everyone = look.host, self._running.values()
         for running in everyone:
             running.footprint.see(look.peaks.get(running.slot, 0), look.time)
-            # A guess may have given part of its memory to a neighbour that has yet to allocate.
+            # Where memory is split by guess, it is reliable only once all neighbours have reported.
             concerned = (
-                running.pace.crowd.members if running.slot in look.guessed else [running.pace]
+                running.timer.concurrency.members
+                if running.slot in look.guessed
+                else [running.timer]
             )
-            if not running.footprint.early and all(pace.step is not None for pace in concerned):
+            if not running.footprint.early and all(timer.step is not None for timer in concerned):
                 running.footprint.early = running.footprint.peak
             if tree := look.host.trees.get(running.slot):
                 running.peak_rss = max(running.peak_rss, tree.rss)
         self._forecaster.update([running.footprint for running in everyone])
-        self._outlooks = {
-            r.slot: self._forecaster.outlook(r.footprint, look.time) for r in everyone
+        self._forecasts = {
+            r.slot: self._forecaster.forecast(r.footprint, look.time) for r in everyone
         }
         self._usual_rss = max([0, *self._rss_peaks, *(running.peak_rss for running in everyone)])
         # Threads that spin while they wait for the GPU would make any trial look like many.
@@ -175,13 +177,13 @@ class AutoPacking(FixedPacking):
         return min(self._most_on(gpu), tuner.limit_on(gpu.uuid) if tuner else 1)
 
     def _has_room(self, state: GpuState, need: int, held: Collection[Grant]) -> bool:
-        newcomer = self._forecaster.newcomer
-        outlooks = [
-            _at_least(self._outlooks.get(grant.slot, newcomer), grant.memory)
+        new_trial = self._forecaster.new_trial
+        forecasts = [
+            _at_least(self._forecasts.get(grant.slot, new_trial), grant.memory)
             for grant in state.grants
         ]
-        outlooks.append(_at_least(newcomer, need))
-        return _fit(outlooks, state.space) and self._host_has_room(held)
+        forecasts.append(_at_least(new_trial, need))
+        return _fit(forecasts, state.space) and self._host_has_room(held)
 
     def _host_has_room(self, held: Collection[Grant]) -> bool:
         if (host := self._host) is None or (len(held) + 1) * self._usual_cores > host.cpus:
@@ -191,8 +193,8 @@ class AutoPacking(FixedPacking):
         return _MARGIN * (to_come + self._usual_rss) <= host.free_memory
 
 
-def _at_least(outlook: Outlook, reserved: int) -> Outlook:
+def _at_least(forecast: Forecast, reserved: int) -> Forecast:
     if not reserved:
-        return outlook
+        return forecast
     least = reserved / _MARGIN  # a reservation holds its own margin
-    return Outlook(max(outlook.early, least), max(outlook.late, least))
+    return Forecast(max(forecast.early, least), max(forecast.late, least))

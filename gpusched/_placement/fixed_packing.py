@@ -9,7 +9,7 @@ from gpusched._placement.policy import GpuState, Grant, Measurement, Request, Wa
 
 MOST_BY_MEMORY = 64  # trials on one GPU, however little --gpu-memory asks
 _ALIKE = 0.98  # GPUs of one size differ a little in what they report
-_CRAMPED = 0.9
+_FAR_LESS = 0.9
 
 
 class FixedPacking:
@@ -36,37 +36,37 @@ class FixedPacking:
     ) -> Grant | Wait:
         largest = _largest(states)
         suitable = [state for state in states if state.space >= request.memory]
-        alone = request.crowd == 1 or (request.memory > 0 and not suitable)
-        crowd, extra = (1, 0) if alone else (request.crowd, request.memory)
-        suitable = _roomiest(largest) if alone else suitable
+        alone = request.most_on_gpu == 1 or (request.memory > 0 and not suitable)
+        most_on_gpu, extra = (1, 0) if alone else (request.most_on_gpu, request.memory)
+        suitable = _with_most_memory(largest) if alone else suitable
         need = max(extra, self._memory)
         reasons = {state.gpu.label: why for state in suitable if (why := obstacle(state, need))}
         usable = [state for state in suitable if not state.kept and state.gpu.label not in reasons]
-        # Spread before packing; of equals, the one with the most memory to spare.
+        # The GPU with the fewest trials comes first, and then the one with the most memory.
         usable.sort(key=lambda state: (len(state.grants), -state.space))
         for state in usable:
-            if not state.grants or self._can_join(state, need, crowd, held):
+            if not state.grants or self._can_join(state, need, most_on_gpu, held):
                 return Grant(
                     free_slot(held),
                     (state.gpu.uuid,),
                     need,
-                    crowd,
+                    most_on_gpu,
                     may_share=self._most_on(state.gpu) > 1,
                     on_largest=any(state is other for other in largest)
-                    and not _is_cramped(state, largest),
+                    and not _has_far_less_memory(state, largest),
                 )
-        if usable and (crowd or extra):
-            wish = "have it alone" if alone else "have more room on it"
+        if usable and (most_on_gpu or extra):
+            aim = "have it alone" if alone else "have more room on it"
             reasons[usable[0].gpu.label] = (
-                f"trial {request.number} ran out of memory, and is to {wish}"
+                f"trial {request.number} ran out of memory, and is to {aim}"
             )
         return Wait(reasons, tuple(state.gpu.uuid for state in usable[:1]))
 
     def _can_join(
-        self, state: GpuState, need: int, crowd: int | None, held: Collection[Grant]
+        self, state: GpuState, need: int, most_on_gpu: int | None, held: Collection[Grant]
     ) -> bool:
-        wishes = (crowd, *(grant.crowd for grant in state.grants))
-        if len(state.grants) >= min([self._limit_on(state.gpu), *filter(None, wishes)]):
+        limits = (most_on_gpu, *(grant.most_on_gpu for grant in state.grants))
+        if len(state.grants) >= min([self._limit_on(state.gpu), *filter(None, limits)]):
             return False
         return self._has_room(state, need, held)
 
@@ -82,7 +82,7 @@ class FixedPacking:
         return self._per_gpu or 1
 
     def _limit_on(self, gpu: Gpu) -> int:
-        """The most for now."""
+        """The most trials that may start on it now, which a subclass may keep below `_most_on`."""
         return self._most_on(gpu)
 
 
@@ -91,12 +91,12 @@ def _largest(states: Sequence[GpuState]) -> list[GpuState]:
     return [state for state in states if (state.gpu.total_memory or most) >= most * _ALIKE]
 
 
-def _is_cramped(state: GpuState, states: Sequence[GpuState]) -> bool:
-    """Whether what others hold, the script included, leaves it far less than another GPU has."""
-    return any(not other.blocked and state.space < other.space * _CRAMPED for other in states)
+def _has_far_less_memory(state: GpuState, states: Sequence[GpuState]) -> bool:
+    """Whether other processes, the script included, leave it far less memory than another GPU."""
+    return any(not other.blocked and state.space < other.space * _FAR_LESS for other in states)
 
 
-def _roomiest(states: list[GpuState]) -> list[GpuState]:
+def _with_most_memory(states: list[GpuState]) -> list[GpuState]:
     most = max((state.space for state in states if not state.blocked), default=0)
     return [state for state in states if state.blocked or state.space >= most * _ALIKE]
 

@@ -14,13 +14,13 @@ from gpusched._placement.fixed_packing import FixedPacking, obstacle
 from gpusched._placement.policy import GpuState, Grant, Request, Wait, free_slot
 
 Distances = Mapping[str, Mapping[str, int]]
-"""By UUID and UUID; lower is nearer."""
+"""How far apart two GPUs are, by their UUIDs. A lower number means a faster link."""
 
 _UNKNOWN = 100
 
 
 def families(gpus: Iterable[Gpu]) -> list[list[Gpu]]:
-    """GPUs of one model, largest first. CUDA shows a process only one MIG instance."""
+    """Groups GPUs by model, the largest first. Each MIG instance is a group of its own."""
     found: dict[object, list[Gpu]] = defaultdict(list)
     for gpu in gpus:
         model = gpu.name, round((gpu.total_memory or 0) / 2**32)  # ECC takes a little memory
@@ -29,12 +29,12 @@ def families(gpus: Iterable[Gpu]) -> list[list[Gpu]]:
 
 
 def widest(gpus: Iterable[Gpu]) -> int:
-    """The most that one trial could have of these."""
+    """The largest number of these GPUs that one trial could have."""
     return max(map(len, families(gpus)), default=0)
 
 
 def closest(gpus: Sequence[Gpu], count: int, distances: Distances) -> list[Gpu]:
-    """So many GPUs of one model, with the best worst link. Empty if there are not so many."""
+    """Chooses `count` GPUs of one model whose slowest link is fastest. Empty if there are none."""
 
     def distance(first: Gpu, second: Gpu) -> int:
         return distances.get(first.uuid, {}).get(second.uuid, _UNKNOWN)
@@ -86,7 +86,7 @@ class MultiGpuPlacement(FixedPacking):
         fitting = [f for f in families(state.gpu for state in states) if len(f) >= width]
         most = max((family[0].total_memory or 0 for family in fitting), default=0)
         largest = [gpu for f in fitting if (f[0].total_memory or 0) == most for gpu in f]
-        lacked_memory = request.crowd is not None
+        lacked_memory = request.most_on_gpu is not None
         free = [gpu for gpu in self._free(states) if gpu in largest or not lacked_memory]
         if group := closest(free, width, self._distances):
             uuids = tuple(gpu.uuid for gpu in group)
@@ -104,7 +104,7 @@ class MultiGpuPlacement(FixedPacking):
 
 
 def in_groups(freest_first: Sequence[Gpu], count: int, width: int, near: Distances) -> list[Gpu]:
-    """`count` GPUs that make as many trials of this width as they can."""
+    """Chooses `count` GPUs on which as many trials of this width as possible can run."""
     chosen: list[Gpu] = []
     rest = list(freest_first)
     while len(chosen) + width <= count and (group := closest(rest, width, near)):

@@ -21,7 +21,7 @@ _MOST_NAMED = 3
 
 @dataclass(frozen=True)
 class ForeignProcesses:
-    """All on a GPU that is not a trial of this run."""
+    """Everything on a GPU that is not a trial of this run."""
 
     memory: int = 0
     computing: bool = False  # one of them has a CUDA context
@@ -30,7 +30,7 @@ class ForeignProcesses:
 
 
 def distinct(processes: Iterable[GpuProcess] | None) -> list[GpuProcess]:
-    """NVML lists a process once for each kind of use. Computing is the one that matters."""
+    """One entry for each process. Where NVML lists several, that for computing is kept."""
     by_pid: dict[int, GpuProcess] = {}
     for process in processes or ():
         if process.pid not in by_pid or by_pid[process.pid].kind == "graphics":
@@ -44,11 +44,12 @@ def used_memory(gpu: Gpu) -> int:
     return max(0, gpu.capacity - gpu.free_memory)
 
 
-def weigh(
+def assess(
     gpu: Gpu, processes: Collection[GpuProcess], memory: int, caller: int
 ) -> ForeignProcesses:
-    """Goes by memory: utilisation comes and goes, and does not say whose it is.
+    """Judges by their memory whether foreign processes make a GPU busy.
 
+    Utilisation is no guide: it comes and goes, and does not say whose it is.
     `caller` is the process that runs the study. It may hold a GPU, but never gives it up.
     """
     total = gpu.total_memory or 0
@@ -65,8 +66,8 @@ def weigh(
 
 
 def on_idle(gpu: Gpu, caller: int) -> ForeignProcesses:
-    """Of a GPU that has no trial of this run."""
-    return weigh(gpu, distinct(gpu.processes), used_memory(gpu), caller)
+    """The foreign processes of a GPU that has no trial of this run."""
+    return assess(gpu, distinct(gpu.processes), used_memory(gpu), caller)
 
 
 def _describe(processes: Collection[GpuProcess], unexplained: int, small: int) -> str:
@@ -98,7 +99,7 @@ class Mean:
 
 
 class AttemptOnGpu:
-    """What one attempt has used of the GPU, and in what company."""
+    """What one attempt has used of the GPU, and what else ran there."""
 
     def __init__(self, grant: Grant, began: float) -> None:
         self.grant, self.began = grant, began
@@ -132,7 +133,7 @@ class _OnePid:
         self._none_was_missed = True
 
     def see(self, gpu: Gpu, present: list[AttemptOnGpu], caller: int) -> int | None:
-        """That pid, for as long as nothing speaks against it."""
+        """Takes in a sample. Returns the common pid, unless the evidence is against one."""
         computing = {p.pid for p in gpu.processes or () if p.kind != "graphics"}
         self._before &= computing
         new = computing - self._before - {caller}
@@ -154,16 +155,21 @@ class _OnePid:
 
 
 class Occupancy:
+    """Follows which attempts and foreign processes are on one GPU, and their memory."""
+
     def __init__(self, gpu: Gpu, caller: int) -> None:
         self.gpu, self._caller = gpu, caller
         self.foreign_processes = on_idle(gpu, caller)
         self.attempts: dict[int, AttemptOnGpu] = {}
         self.peaks: dict[int, int] = {}
         self.guessed: set[int] = set()
-        self._left: list[AttemptOnGpu] = []  # since the look began, so it may still show them
-        self._suspects: dict[int, list[AttemptOnGpu]] = {p.pid: [] for p in gpu.processes or ()}
-        self._weighed = set(self._suspects)  # the pids in `foreign_processes.memory`
-        self._unweighed: list[int] = []
+        self._left: list[AttemptOnGpu] = []  # ended during the sample, which may still show them
+        # For each listed pid, the attempts that it may belong to.
+        self._possible_owners: dict[int, list[AttemptOnGpu]] = {
+            p.pid: [] for p in gpu.processes or ()
+        }
+        self._counted = set(self._possible_owners)  # the pids in `foreign_processes.memory`
+        self._uncounted: list[int] = []
         self._pids_match = self._has_figures = False
         self._looked_at: float | None = None
         self._one_pid = _OnePid(gpu)
@@ -182,7 +188,7 @@ class Occupancy:
         self._left = []
 
     def see(self, gpu: Gpu, trees: Mapping[int, Tree], now: float) -> None:
-        """`trees` were taken after `begin_look` and before `gpu`: one that is empty was dead."""
+        """Takes in a sample. `trees` must have been read after `begin_look` and before `gpu`."""
         live = [
             attempt
             for slot, attempt in self.attempts.items()
@@ -190,7 +196,7 @@ class Occupancy:
         ]
         matched, foreign = self._sort_processes(gpu, trees, [*live, *self._left])
         others = self._memory_of_others(gpu, foreign, sum(matched.values()), live)
-        self.foreign_processes = weigh(gpu, foreign, others, self._caller)
+        self.foreign_processes = assess(gpu, foreign, others, self._caller)
         self._note_foreign_processes()
         self._share_out(used_memory(gpu) - others, matched, live)
         for attempt in live:
@@ -204,8 +210,8 @@ class Occupancy:
             blocked = f"it admits one process at a time, and {foreign_processes.text}"
         elif foreign_processes.busy and not use_busy:
             blocked = f"{foreign_processes.text} (--use-busy-gpus uses it regardless)"
-        elif self._unweighed and not use_busy:
-            blocked = f"process {self._unweighed[0]} has come, and NVML does not say what it holds"
+        elif self._uncounted and not use_busy:
+            blocked = f"process {self._uncounted[0]} has come, and NVML does not say what it holds"
         grants = [attempt.grant for attempt in self.attempts.values()]
         return GpuState(
             self.gpu, grants, self.peaks, foreign_processes.memory, foreign_processes.text, blocked
@@ -220,10 +226,10 @@ class Occupancy:
         """Memory by slot where NVML tells it, and the processes that are surely not ours."""
         slots = {pid: slot for slot, tree in trees.items() for pid in tree.pids}
         matched: dict[int, int] = {}
-        foreign, suspects = [], {}
+        foreign, possible_owners = [], {}
         common = None if self._pids_match else self._one_pid.see(gpu, present, self._caller)
         for process in distinct(gpu.processes):
-            earlier = self._suspects.get(process.pid)
+            earlier = self._possible_owners.get(process.pid)
             could_be = [] if process.kind == "graphics" and earlier is None else present
             could_be = [attempt for attempt in could_be if earlier is None or attempt in earlier]
             slot = slots.get(process.pid)
@@ -237,8 +243,8 @@ class Occupancy:
             elif not could_be or (self._pids_match and earlier and not self._left):
                 foreign.append(process)
                 could_be = []
-            suspects[process.pid] = could_be
-        self._suspects = suspects
+            possible_owners[process.pid] = could_be
+        self._possible_owners = possible_owners
         return matched, foreign
 
     def _memory_of_others(
@@ -246,19 +252,19 @@ class Occupancy:
     ) -> int:
         used = used_memory(gpu)
         if not (live or self._left):
-            self._weighed, self._unweighed = {process.pid for process in foreign}, []
+            self._counted, self._uncounted = {process.pid for process in foreign}, []
             return used
         # Memory that no process explains stays as it was when none of ours was there.
         before = {process.pid: process.memory or 0 for process in distinct(self.gpu.processes)}
-        unlisted = self.foreign_processes.memory - sum(before.get(pid, 0) for pid in self._weighed)
-        self._unweighed = [
+        unlisted = self.foreign_processes.memory - sum(before.get(pid, 0) for pid in self._counted)
+        self._uncounted = [
             process.pid
             for process in foreign
             if not process.memory
             and process.kind != "graphics"
-            and process.pid not in self._weighed
+            and process.pid not in self._counted
         ]
-        self._weighed = {process.pid for process in foreign}.difference(self._unweighed)
+        self._counted = {process.pid for process in foreign}.difference(self._uncounted)
         listed = sum(process.memory or 0 for process in foreign)
         return max(0, min(max(0, unlisted) + listed, used - matched))
 
@@ -268,7 +274,7 @@ class Occupancy:
             attempt.memory = matched.get(attempt.grant.slot, attempt.memory)
         # Where NVML names each of ours, the rest is a foreign process's that it has just listed.
         if not self._left and not self._has_figures:
-            _level_out(unknown, max(0, ours - sum(matched.values())))
+            _distribute(unknown, max(0, ours - sum(matched.values())))
         alone = len(live) == 1 and not self._left
         self.guessed = set() if alone else {attempt.grant.slot for attempt in unknown}
         for attempt in live:
@@ -290,8 +296,8 @@ class Occupancy:
         return max(0, gpu.energy - self.gpu.energy) / 1000 / (now - (self._looked_at or 0))
 
 
-def _level_out(attempts: Collection[AttemptOnGpu], total: int) -> None:
-    """Make their memory add up to `total`. Growth goes to the smallest, who are the newest."""
+def _distribute(attempts: Collection[AttemptOnGpu], total: int) -> None:
+    """Makes their memory add up to `total`. Growth goes to the smallest, which are the newest."""
     known = sum(attempt.memory for attempt in attempts)
     if total < known:
         for attempt in attempts:

@@ -21,8 +21,9 @@ class Request:
 
     number: int | None = None
     memory: int = 0  # beyond what the policy gives any trial
-    crowd: int | None = None  # the most trials on its GPU; 1 is alone, and on the largest
-    barred: Mapping[str, str | None] = field(default_factory=dict)  # GPUs, with any reason to say
+    most_on_gpu: int | None = None  # trials on its GPU; 1 also asks for the largest GPU
+    # The GPUs that it must not get, each with any reason that the user should see.
+    barred: Mapping[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,16 @@ class Grant:
     slot: int  # no two grants held at once have the same
     gpus: tuple[str, ...] = ()
     memory: int = 0  # reserved for it, whether or not it has allocated yet
-    crowd: int | None = None  # as requested
+    most_on_gpu: int | None = None  # as requested
     may_share: bool = False
-    on_largest: bool = True  # the pool had no GPU with more memory to be had
+    on_largest: bool = True  # no GPU of the pool had more memory available
 
 
 @dataclass(frozen=True)
 class Wait:
-    """No place now. Reasons, by GPU label, are given unless our own trials fill the pool."""
+    """The answer when there is no place yet. It has no reasons if our trials fill the pool."""
 
-    reasons: dict[str, str] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)  # by GPU label
     gpus: tuple[str, ...] = ()  # to be kept from younger requests, so that this one gets its turn
 
 
@@ -53,9 +54,9 @@ class GpuState:
     grants: Sequence[Grant] = ()
     peaks: Mapping[int, int] = field(default_factory=dict)  # memory so far, by slot
     others: int = 0  # memory held by what is not a trial of this run
-    holders: str = ""  # who that is
+    holders: str = ""  # says who holds that memory
     blocked: str | None = None  # why nothing may start on it
-    kept: bool = False  # for an older request
+    kept: bool = False  # it is reserved for an older request
 
     @property
     def space(self) -> float:
@@ -70,7 +71,7 @@ class Tree:
 
     pids: frozenset[int]
     rss: int = 0
-    cores: float | None = None  # CPU seconds per second, of late
+    cores: float | None = None  # recent CPU seconds per second
     # The CUDA variables of the programs that it has started, by pid, where they have a mask.
     masks: Mapping[int, Mapping[str, str]] = field(default_factory=dict)
 
@@ -84,7 +85,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Measurement:
-    """One look at the machine. Too frequent for the event log."""
+    """One sample of the machine. Samples are too frequent for the event log."""
 
     time: float
     host: Host

@@ -63,7 +63,7 @@ def invariants(machine, options):
             total = machine.gpu_memory[index]
             if len(together) > 1:
                 assert sum(running.grant.memory for running in together) <= total
-                assert all(len(together) <= (r.grant.crowd or 99) for r in together)
+                assert all(len(together) <= (r.grant.most_on_gpu or 99) for r in together)
                 if options.per_gpu != "auto":
                     assert len(together) <= (options.per_gpu or total // options.gpu_memory)
             idle += not together and not visited
@@ -173,16 +173,16 @@ def test_a_job_that_arrives_gets_the_gpu_until_it_leaves(pids_match, tells):
 
 
 def test_running_out_in_company_costs_no_retry_and_ends_alone():
-    oom, crowded = failure("gpu-oom", "out"), Usage(True, 3 * GIB, neighbours=7)
-    past = [PastAttempt(Grant(0), oom, crowded)]
-    assert next_request(5, past, Settings()) == Request(5, 6 * GIB, crowd=4)
+    oom, shared = failure("gpu-oom", "out"), Usage(True, 3 * GIB, neighbours=7)
+    past = [PastAttempt(Grant(0), oom, shared)]
+    assert next_request(5, past, Settings()) == Request(5, 6 * GIB, most_on_gpu=4)
     past.append(
-        PastAttempt(Grant(0), Outcome("FAIL", cause="exception", may_lack_memory=True), crowded)
+        PastAttempt(Grant(0), Outcome("FAIL", cause="exception", may_lack_memory=True), shared)
     )
-    assert next_request(5, past, Settings()) == Request(5, crowd=1)
+    assert next_request(5, past, Settings()) == Request(5, most_on_gpu=1)
     past.append(PastAttempt(Grant(0), oom, Usage()))
     assert next_request(5, past, Settings()) is None
-    assert next_request(5, past, Settings(retries=1)) == Request(5, crowd=1)
+    assert next_request(5, past, Settings(retries=1)) == Request(5, most_on_gpu=1)
 
 
 def test_a_reason_stays_as_it_is_while_its_figures_change():

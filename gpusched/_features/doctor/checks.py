@@ -1,4 +1,4 @@
-"""The claims. Each check returns its evidence, or raises Skip or Fail."""
+"""The checks of `doctor --test`. Each returns its evidence, or raises Skip or Fail."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ class Checks:
         self._no_gpu = ""
 
     def plan(self) -> Plan:
-        """The other frameworks come last, since time may run out."""
+        """The checks in order. TensorFlow and JAX come last, since time may run out."""
         yield "compute-torch", partial(self.compute, "torch")
         yield "fork", self.fork
         yield "forkserver", self.forkserver
@@ -87,7 +87,7 @@ class Checks:
         run = self.machine.run("out_of_memory", name, [gpu], "--per-gpu 2", trials=3, mib=mib)
         run.expect(["gpu-oom", None], [None], [None])
         usage = run.summary.trials[0].attempts[1].usage
-        run.require(usage and not usage.neighbours, "the retry had company again")
+        run.require(usage and not usage.neighbours, "the retry shared its GPU again")
         return f"retried alone, and two other trials were unharmed, after {_message(run)}"
 
     def device_assert(self) -> str:
@@ -179,7 +179,7 @@ class Checks:
         return self.machine.free_gpus()[0]
 
     def _once(self, key: str, make: Callable[[], Run]) -> Run:
-        """Several checks judge one run."""
+        """Makes a run the first time that a check needs it, and keeps it for the others."""
         if key not in self._runs:
             try:
                 self._runs[key] = make()
@@ -190,7 +190,7 @@ class Checks:
         return run
 
     def _plain_run(self, name: str) -> Run:
-        """Without a GPU it runs on the CPU, which still shows a broken installation."""
+        """Runs a trial on each free GPU, or on the CPU, which still shows a broken install."""
         try:
             gpus, self._no_gpu = self.machine.free_gpus(), ""
         except Skip as reason:
@@ -216,11 +216,11 @@ def _expect_own_gpus(run: Run) -> None:
 
 
 def _message(run: Run) -> str:
-    """Of the first attempt's failure."""
+    """The first line of the first attempt's error."""
     outcome = run.summary.trials[0].attempts[0].outcome
     return outcome.message.partition("\n")[0][:160] if outcome else ""
 
 
 def _small_part(gpu: Gpu) -> int:
-    """In MiB. Three of the largest are enough to look like somebody's job."""
+    """The MiB that a trial holds. Three such trials can be mistaken for somebody's job."""
     return min(1024, (gpu.total_memory or 2**33) // 16 // _MIB)

@@ -33,7 +33,7 @@ _FRAMEWORKS = {
 }
 
 
-def _company(gpu: Gpu) -> Iterator[str]:
+def _other_users(gpu: Gpu) -> Iterator[str]:
     others = on_idle(gpu, os.getpid())
     if gpu.exclusive:
         yield "exclusive-process mode: one trial at a time"
@@ -83,13 +83,13 @@ class Checkup:
             memory = f"memory {show_size(gpu.total_memory)}, free {show_size(gpu.free_memory)}"
             facts = ", ".join(filter(None, [gpu.name, memory, gpu.uuid]))
             yield f"  {gpu.label}: {f'not usable: {reason}' if reason else 'usable'} ({facts})"
-            yield from (f"    {line}" for line in ([] if reason else _company(gpu)))
+            yield from (f"    {line}" for line in ([] if reason else _other_users(gpu)))
         if mps_is_running():
             yield "MPS: a daemon is running, and trials will be its clients"
         self.problems += not self._usable
 
     def _framework(self, name: str) -> str:
-        """Asked in a child: the answer starts CUDA, and a broken install may crash or hang."""
+        """Asks a framework what it sees, in a child, since that starts CUDA and may crash."""
         code = f"import {name} as m; {_FRAMEWORKS[name]}; {_ANSWER}"
         try:
             child = subprocess.run(

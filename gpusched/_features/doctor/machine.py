@@ -37,11 +37,11 @@ _OWN_VARIABLES = {
 
 
 class Skip(Exception):
-    """The claim could not be put to the test."""
+    """The check could not be made."""
 
 
 class Fail(Exception):
-    """The claim does not hold here."""
+    """The check found a fault."""
 
 
 @dataclass
@@ -91,7 +91,7 @@ class Machine:
         return self.deadline - time.monotonic()
 
     def free_gpus(self) -> list[Gpu]:
-        """The emptiest first. NVML may go on showing the last run's trials for a moment."""
+        """The free GPUs, emptiest first. It waits a little for NVML to drop the last trials."""
         deadline = time.monotonic() + 3 * self._has_run
         self._has_run = False
         while True:
@@ -169,7 +169,7 @@ def _why_taken(gpu: Gpu) -> str | None:
 
 
 def _execute(command: list[str], folder: Path, variables: dict[str, str], limit: float) -> bool:
-    """False if it had to be killed. Either way, no process of it is left."""
+    """Runs the command, and ends all its processes. Returns False if its time ran out."""
     try:
         with (folder / "console.log").open("wb") as console, suppress(subprocess.TimeoutExpired):
             subprocess.Popen(

@@ -20,7 +20,9 @@ from gpusched._views.console import say
 # Of 3 minutes, and of 8 with the benchmark, some is kept for starting and for clearing up.
 TEST_SECONDS, BENCH_SECONDS = 165, 300
 _SECONDS_BY_LEVEL = {"serial": 20, "1": 20, "2": 20, "4": 20, "8": 20, "auto": 50}
-_UNHURRIED = 300  # the time in which those runs fit, with their starts and their last trials
+_FULL_BENCH_SECONDS = (
+    300  # the time in which those runs fit, with their starts and their last trials
+)
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Bench:
         self._serial = 0.0
 
     def plan(self) -> Plan:
-        scale = min(1, self._checks.machine.seconds_left / _UNHURRIED)
+        scale = min(1, self._checks.machine.seconds_left / _FULL_BENCH_SECONDS)
         for level, seconds in _SECONDS_BY_LEVEL.items():
             yield f"bench-{level}", partial(self.measure, level, seconds * scale)
 

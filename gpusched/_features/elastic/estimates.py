@@ -9,7 +9,7 @@ from statistics import median, median_low
 from gpusched._features.elastic.shares import Part, Scaling, Share, Whole
 
 PRIOR = Scaling(alpha=1.5, beta=1.1)
-"""Until a trial has been timed on two shares."""
+"""The scaling that is assumed until a trial has been timed on two shares."""
 
 _INTERVALS_KEPT = 32
 _FEWEST_INTERVALS, _FEWEST_SECONDS = 3, 1.0
@@ -68,7 +68,7 @@ class TrialTimings:
 
     @property
     def keeps_saving(self) -> bool:
-        """GPUs must not be kept for a trial that saved once, or only while it improved."""
+        """Whether it saves regularly, and not just once or only while it improved."""
         if self._saves is None or self.step is None:
             return False
         before, last = self._saves
@@ -76,12 +76,12 @@ class TrialTimings:
 
     @property
     def has_reported(self) -> bool:
-        """A new step, in this attempt."""
+        """Whether this attempt has reported a new step."""
         return self._reports > 0
 
     @property
     def under_way(self) -> bool:
-        """Its speed is known: roughly at first, and well before it is moved again."""
+        """Whether its speed is known well enough for a move. A second move needs more steps."""
         return self._reports > 1 and (not self._resized or self.share in self._well_timed())
 
     def step_alone(self, scaling: Scaling) -> float | None:
@@ -95,7 +95,7 @@ class TrialTimings:
         return [share for share, intervals in self._intervals.items() if _are_enough(intervals)]
 
     def _pace(self, share: Share) -> float:
-        """Without the slowest interval, which may hold a warm-up or a hiccup of the machine."""
+        """Seconds a step, leaving out the slowest interval, which may include a warm-up."""
         intervals = sorted(self._intervals[share], key=lambda each: each[1] / each[0])
         steps, seconds = zip(*intervals[: max(1, len(intervals) - 1)], strict=True)
         return float(sum(seconds) / sum(steps))
@@ -107,7 +107,7 @@ class TrialTimings:
             self.restart = max(self.start_up, across - steps_across * seconds / steps)
 
     def _compare_shares(self) -> None:
-        """Only within a trial: two trials differ in speed by their parameters."""
+        """Estimates alpha and beta from this trial alone, since trials differ in speed."""
         timed = sorted(self._well_timed(), key=lambda share: share.size)
         whole = [share for share in timed if isinstance(share, Whole)]
         if len(whole) > 1:
@@ -116,7 +116,9 @@ class TrialTimings:
             self.beta = _factor(ratio, wide.gpus - narrow.gpus)
         if len(single := [share for share in timed if share.size <= 1]) > 1:
             full, empty = single[0], single[-1]
-            self.alpha = _factor(self._pace(full) / self._pace(empty), _crowd(full) - _crowd(empty))
+            self.alpha = _factor(
+                self._pace(full) / self._pace(empty), _trials_on_gpu(full) - _trials_on_gpu(empty)
+            )
 
 
 def _are_enough(intervals: deque[tuple[int, float]]) -> bool:
@@ -126,12 +128,12 @@ def _are_enough(intervals: deque[tuple[int, float]]) -> bool:
     return seconds >= _FEWEST_SECONDS or len(intervals) == _INTERVALS_KEPT
 
 
-def _crowd(share: Share) -> int:
+def _trials_on_gpu(share: Share) -> int:
     return share.trials if isinstance(share, Part) else 1
 
 
 def _factor(ratio: float, times: int) -> float:
-    """Below 1 it is noise, or a gain that would not go on."""
+    """The factor for each of `times` steps. It is at least 1, since less is probably noise."""
     return min(max(1.0, float(ratio ** (1 / times))), 100.0)
 
 
@@ -200,7 +202,7 @@ class Lengths:
             self._rule = _rule_of([trial for trial in self._finished if trial.complete])
 
     def last_step(self, step: int, facts: Facts) -> int | None:
-        """The likely one, for a trial that has got this far and may yet be pruned."""
+        """The likely last step of a trial that has got this far and may yet be pruned."""
         ends = [(t.last_step, t.complete) for t in self._finished if t.last_step >= step]
         if (own := self._own_last_step(facts)) is None:
             return median_low(end for end, _ in ends) if ends else None
@@ -209,7 +211,7 @@ class Lengths:
         return median_low([own, *(own if complete else min(end, own) for end, complete in ends)])
 
     def latest_step(self, facts: Facts) -> float:
-        """Its last if it is never pruned. Infinite where that would be a guess."""
+        """Its last step if it is never pruned. Infinite if that is not known."""
         if (own := self._own_last_step(facts)) is not None:
             return own
         ends = {trial.last_step for trial in self._finished if trial.complete}

@@ -82,7 +82,7 @@ class Resizer:
         self._open_file: str | None = None
 
     def take_report(self, report: Reported) -> bool:
-        """False for a step that an earlier attempt has reported."""
+        """Returns whether to keep the report: not if an earlier attempt has reported its step."""
         recorder, elastic = self._recorder, self._elastic
         elastic.note_facts(self._number, recorder.summary.trials[self._number].params.items())
         if (lost := elastic.step_lost_before(self._number, report.step)) is not None:
@@ -104,7 +104,7 @@ class Resizer:
         return False
 
     async def must_leave(self, after_report: bool) -> bool:
-        """The trial waits for the answer, in one of its calls."""
+        """Whether the attempt should end now. The trial waits for this answer."""
         async with self._turn:
             if not self._leaving:
                 points, now, files = self._points, time.time(), self._look()
@@ -118,7 +118,7 @@ class Resizer:
         return self._leaving
 
     async def watch(self, pid: int, terminate: Callable[[], None]) -> None:
-        """For the saves that no call follows, and for a trial that does not leave when told."""
+        """Stops the trial after a save that no call follows, or if it does not leave when told."""
         self._pid = pid
         while not self._leaving:
             called = self._called.next_notice()
@@ -133,7 +133,7 @@ class Resizer:
                         break
             await called.wait()
         await anyio.sleep(_UNWIND_SECONDS)
-        with anyio.move_on_after(_LAST_SAVE_LIMIT):  # by a `finally` block, or a slower rank
+        with anyio.move_on_after(_LAST_SAVE_LIMIT):  # a `finally` block or a rank may be saving
             await self._until_whole()
         terminate()
 
@@ -154,11 +154,11 @@ class Resizer:
             self._leaving = True
 
     def _look(self) -> Files:
-        """Not in the disk's thread, where the trial would wait behind every fsync."""
+        """Lists the checkpoint here, as in the disk's thread the trial would wait for fsyncs."""
         return saved_files(self._folder)
 
     async def _until_whole(self) -> None:
-        """Until nothing in the checkpoint changes, and nobody has it open."""
+        """Waits until nothing in the checkpoint changes, and nobody has it open."""
         files, disk = self._look(), self._disk_thread
         while True:
             await anyio.sleep(QUIET_SECONDS)

@@ -69,14 +69,14 @@ class ElasticPlacement(MultiGpuPlacement):
                 trial = self._trials.setdefault(event.number, _Trial())
                 trial.timings.begin(event.time, trial.resized)
                 trial.slot, trial.gpus, trial.promised = event.slot, event.gpus, ()
-                self._note_crowds()
+                self._note_shares()
             case ev.AttemptEnded() if trial := self._trials.get(event.number):
                 self._take_end(trial, event)
-                self._note_crowds()
+                self._note_shares()
         super().observe(event)
 
     def note_facts(self, number: int, facts: Iterable[tuple[str, object]]) -> None:
-        """Parameters or metrics, one of which may be the trial's number of steps."""
+        """Notes parameters or metrics, one of which may be the trial's number of steps."""
         self._trials[number].facts.update(
             (name, value)
             for name, value in facts
@@ -124,11 +124,11 @@ class ElasticPlacement(MultiGpuPlacement):
                     trial.timings.step, end.outcome.state == "COMPLETE", trial.facts
                 )
 
-    def _note_crowds(self) -> None:
+    def _note_shares(self) -> None:
         for trial in self._trials.values():
             if trial.gpus:
-                crowd = sum(other.gpus[:1] == trial.gpus[:1] for other in self._trials.values())
-                trial.timings.put_on(share_of(len(trial.gpus), crowd))
+                together = sum(other.gpus[:1] == trial.gpus[:1] for other in self._trials.values())
+                trial.timings.put_on(share_of(len(trial.gpus), together))
 
     # ---- placing ----
 
@@ -147,7 +147,7 @@ class ElasticPlacement(MultiGpuPlacement):
         return [replace(state, kept=True) if state.gpu.uuid in kept else state for state in states]
 
     def _opening_width(self, states: Sequence[GpuState]) -> int:
-        """Trials that have yet to start are taken to be alike. The widest is placed first."""
+        """The width for a new trial, assuming that all trials to come are alike."""
         free = self._free(states)
         if not self.to_come or self.to_come * self._least >= len(free):
             return self._least
@@ -192,7 +192,7 @@ class ElasticPlacement(MultiGpuPlacement):
             return None
         target = shares[number]
         if isinstance(target, Part):
-            gpus = self._host_for(trial, shares, states)
+            gpus = self._shared_gpu_for(trial, shares, states)
         else:
             gpus = self._whole_gpus(trial, target.gpus, states)
             if len(gpus) < target.gpus:  # others have yet to narrow
@@ -225,12 +225,12 @@ class ElasticPlacement(MultiGpuPlacement):
         """The GPUs of the trial's model, with the grants of the attempts that have begun."""
         usable = [state for state in states if not obstacle(state, self._memory)]
         models = families(self._gpus.values())
-        kin = {g.uuid for f in models if any(g.uuid in trial.gpus for g in f) for g in f}
+        same_model = {g.uuid for f in models if any(g.uuid in trial.gpus for g in f) for g in f}
         started = {other.slot for other in self._trials.values()}
         return [
             replace(state, grants=[grant for grant in state.grants if grant.slot in started])
             for state in usable
-            if state.gpu.uuid in kin
+            if state.gpu.uuid in same_model
         ]
 
     def _resizable(self, trial: _Trial) -> Resizable | None:
@@ -242,12 +242,12 @@ class ElasticPlacement(MultiGpuPlacement):
         if last is None or (step_alone := timings.step_alone(scaling)) is None:
             return None
         work = Work(max(0, last - timings.step) * step_alone, scaling)
-        crowd = sum(
+        together = sum(
             (other.promised or other.gpus)[:1] == gpus[:1] for other in self._trials.values()
         )
         return Resizable(
             gpus,
-            share_of(len(gpus), crowd),
+            share_of(len(gpus), together),
             work,
             self.timings.restart_of(timings),
             is_a_guess=not self.timings.knows_beta,
@@ -268,7 +268,7 @@ class ElasticPlacement(MultiGpuPlacement):
         return replan(resizables, pool - taken, max(1, per_gpu), self._width)
 
     def _whole_gpus(self, trial: _Trial, count: int, states: Sequence[GpuState]) -> tuple[str, ...]:
-        """So many, or as many as there are."""
+        """Chooses `count` GPUs for the trial alone, or fewer if there are not so many."""
         free = [
             state.gpu
             for state in states
@@ -278,7 +278,7 @@ class ElasticPlacement(MultiGpuPlacement):
             return ()
         return tuple(gpu.uuid for gpu in closest(free, count, self._distances))
 
-    def _host_for(
+    def _shared_gpu_for(
         self, trial: _Trial, shares: dict[int, Share], states: Sequence[GpuState]
     ) -> tuple[str, ...]:
         """A GPU whose trials are all meant to share it, or else one of its own."""
@@ -289,9 +289,9 @@ class ElasticPlacement(MultiGpuPlacement):
             if isinstance(shares.get(number, other.timings.share), Part)
         }
         own = [grant for state in states for grant in state.grants if grant.slot == trial.slot]
-        if len(own) == 1 and own[0].crowd:  # it has run out of memory in company
+        if len(own) == 1 and own[0].most_on_gpu:  # it has run out of memory on a shared GPU
             return ()
-        hosts = [r for r in states if r.grants and all(e.slot in sharing for e in r.grants)]
-        if isinstance(grant := self._place_on(1, Request(), hosts, ()), Grant):
+        shared = [r for r in states if r.grants and all(e.slot in sharing for e in r.grants)]
+        if isinstance(grant := self._place_on(1, Request(), shared, ()), Grant):
             return grant.gpus
         return trial.gpus[:1]  # where the others can join it

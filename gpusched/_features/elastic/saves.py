@@ -13,7 +13,7 @@ _SHORT_STEP = 0.25  # too short to catch between its save and the next report, a
 
 
 class SavePoints:
-    """Follows one attempt. Each question is whether it can be stopped now."""
+    """Follows one attempt. The `at_` and `between_` methods say whether it can be stopped now."""
 
     def __init__(self, files: Files) -> None:
         self.has_saved = self.saved_lately = False
@@ -53,7 +53,7 @@ class SavePoints:
 
     @property
     def expects_save(self) -> bool:
-        """Its save is likely to come next, and with no call after it."""
+        """Whether a save is likely to come next, with no call after it."""
         return self._files_to_follow > 0 and self._has_made_its_calls()
 
     def between_calls(self, files: Files) -> bool:
@@ -66,7 +66,10 @@ class SavePoints:
         return [stamp for name, stamp in files.items() if self._at_report.get(name) != stamp]
 
     def _followed_last_report(self, changed: list[Stamp], now: float) -> bool:
-        """If in doubt, no: then a step is at worst done again, and never goes unreported."""
+        """Whether the save belongs to the step that was reported last.
+
+        An unclear case counts as no, so that a step is at worst done again, and never unreported.
+        """
         before = self._reported_at
         if before is None or self._saves_before_reporting or now - before < _SHORT_STEP:
             return False

@@ -35,8 +35,8 @@ class Part:
 Share = Whole | Part
 
 
-def share_of(gpus: int, crowd: int) -> Share:
-    return Part(crowd) if crowd > 1 else Whole(gpus)
+def share_of(gpus: int, trials: int) -> Share:
+    return Part(trials) if trials > 1 else Whole(gpus)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def water_fill(works: Sequence[Work], gpus: int, per_gpu: int, width: Width) -> 
 
 
 class _Filling:
-    """A width of 0 stands for a part of a GPU."""
+    """The widths while `water_fill` works them out. 0 stands for a part of a GPU."""
 
     def __init__(self, works: Sequence[Work], gpus: int, per_gpu: int, width: Width) -> None:
         self._works, self._gpus, self._per_gpu = works, gpus, per_gpu
@@ -100,7 +100,7 @@ class _Filling:
             widths[widest] -= 1
 
     def improve(self) -> bool:
-        """Beyond the paper: a GPU more for the slowest, left over or from a faster one."""
+        """Gives a slow trial a spare GPU, or a faster trial's. The paper has no such step."""
         widths = self._widths
         slowest_first = sorted(range(len(widths)), key=lambda n: -self._time(n, widths[n]))
         for taker in (n for n in slowest_first if widths[n] < self._most[n]):
@@ -121,8 +121,8 @@ class _Filling:
 
     def shares(self) -> list[Share]:
         packed = self._widths.count(0)
-        crowd = math.ceil(packed / math.ceil(packed / self._per_gpu)) if packed else 0
-        return [Whole(width) if width else share_of(1, crowd) for width in self._widths]
+        trials = math.ceil(packed / math.ceil(packed / self._per_gpu)) if packed else 0
+        return [Whole(width) if width else share_of(1, trials) for width in self._widths]
 
     def _time(self, index: int, width: int) -> float:
         return self._works[index].time_on(Whole(width) if width else Part(self._per_gpu))
@@ -132,12 +132,12 @@ class _Filling:
 
 
 def _fastest_width(scaling: Scaling, width: Width, gpus: int) -> int:
-    """Past it, talking between GPUs costs more than another brings."""
+    """The width above which communication costs more than a further GPU gains."""
     widths = range(width.least, min(width.most, gpus) + 1)
     return min(widths, key=lambda count: scaling.factor(Whole(count)))
 
 
-_DOUBT = 0.05  # of the time left, which is an estimate
+_MARGIN = 0.05  # of the time left, since that is an estimate
 
 
 @dataclass(frozen=True)
@@ -156,15 +156,15 @@ class Resizable:
         return self.work.time_on(self.share)
 
     def left_on(self, share: Share) -> float:
-        """With a margin for what may be wrong."""
-        margin = max(_DOUBT * self.left, self.restart if self.is_a_guess else 0.0)
+        """The time left after a move to this share, with a margin for errors."""
+        margin = max(_MARGIN * self.left, self.restart if self.is_a_guess else 0.0)
         return self.restart + self.work.time_on(share) + margin
 
     def is_faster_on(self, share: Share) -> bool:
         return self.left_on(share) < self.left
 
     def is_cheaper_on(self, share: Share) -> bool:
-        """In GPU time."""
+        """Whether a move to this share would use less GPU time."""
         return share.size * (self.restart + self.work.time_on(share)) < self.share.size * self.left
 
 

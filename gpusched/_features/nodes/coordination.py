@@ -22,7 +22,7 @@ class NodeCoordinator(Coordinator):
         self._lease, self._study = lease, lease.study
 
     def wait_until_alone(self, rivals: list[str]) -> None:
-        """Of two that meet, the one with the lower name keeps its place (Burns and Lamport)."""
+        """Waits until no other node has a turn. The lower name goes first (Burns and Lamport)."""
         lease, pause = self._lease, 0.005
         while rivals or not lease.is_announced:
             lease.set_announced(not rivals or lease.node < min(rivals))
@@ -42,7 +42,7 @@ class NodeCoordinator(Coordinator):
         return make_plan(budget)
 
     def is_surplus(self, number: int, plan: Plan, budget: Budget, read: ReadTrials) -> bool:
-        """A node that was frozen in its turn acts on what it saw before the others went on."""
+        """Whether others did the planned work while this node was frozen in its turn."""
         unseen, has_grid = number - len(plan.seen), grid_size(self._study) is not None
         if unseen <= 0 or not (plan.replaces or has_grid or unseen >= budget.room(plan.seen)):
             return False
@@ -53,7 +53,7 @@ class NodeCoordinator(Coordinator):
         return no_point or budget.room(earlier) <= 0
 
     def check_sqlite(self, recorder: Recorder, has_total: bool) -> None:
-        """Runs on one machine that each have a budget of their own may share the file."""
+        """Refuses to share a SQLite file, except on one machine and with separate budgets."""
         for node, beat in self._lease.beats().items():
             if node == self._lease.node or not beat or not beat.get("admitted"):
                 continue

@@ -20,6 +20,7 @@ from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from gpusched._model.errors import SetupError
+from gpusched._record.atomic import replacing
 from gpusched._record.eventlog import LineFile
 from gpusched._record.recorder import Recorder
 from gpusched._study import compat
@@ -39,7 +40,7 @@ from gpusched._study.storage.opening import mend_last_line
 
 
 class Mirror:
-    """Any thread may call it. The storage's own lock keeps the file in the order of the study."""
+    """Passes storage calls on, from any thread, and writes each change under the storage's lock."""
 
     def __init__(
         self, study: optuna.Study, recorder: Recorder, on_change: Callable[[int], None]
@@ -92,7 +93,7 @@ class Mirror:
             return result
 
     def revise(self, trial_id: int, reports: dict[int, float], dropped: set[Any]) -> None:
-        """Many reports at the cost of one. `dropped` are steps, or keys of system attributes."""
+        """Stores many reports at once, and removes the steps or attributes in `dropped`."""
         with self._memory.lock:
             self._take_in()
             trial = self._storage.get_trial(trial_id)
@@ -131,20 +132,16 @@ class Mirror:
     # ---- from the study to the file ----
 
     def _write_anew(self, open_file: LineFile | None = None) -> None:
-        partial = self._path.with_name(".gpusched-journal.partial")
         self._reset()
         name, directions = self._study.study_name, self._study.directions
         first = line_of(Op.CREATE_STUDY, study_name=name, directions=directions)
-        with partial.open("wb") as file:
-            whole = itertools.chain([first], self._study_attrs(), self._new_trials())
-            file.writelines(map(encode, whole))
-            file.flush()
-            self._offset = file.tell()
-            if self._path.exists():
-                os.fsync(file.fileno())
-        if self._is_shared:
-            self._keep_copy()
-        partial.replace(self._path)
+        with replacing(self._path, durably=self._path.exists()) as partial:
+            with partial.open("wb") as file:
+                whole = itertools.chain([first], self._study_attrs(), self._new_trials())
+                file.writelines(map(encode, whole))
+                self._offset = file.tell()
+            if self._is_shared:
+                self._keep_copy()
         if open_file:
             open_file.reopen()
         else:
@@ -161,7 +158,7 @@ class Mirror:
         )
 
     def _write(self, lines: Iterable[Line]) -> None:
-        """In order or not at all: a line that is left out would shift the trials' numbers."""
+        """Appends lines. After an error they wait, since a gap would shift the trials' numbers."""
         self._unwritten.extend(lines)
         try:
             while self._unwritten:
@@ -175,14 +172,14 @@ class Mirror:
             self._recorder.on_error(error)
 
     def _catch_up(self) -> None:
-        """A thread or a trial from `ask` may hold the storage itself, from before the run."""
+        """Writes the changes made past the mirror, as by a trial that `ask` made before the run."""
         self._take_in()
         self._write(self._study_attrs())
         for number in [*self._unfinished, *range(len(self._ids), len(self._info.trials))]:
             self._write(self._missed(number))
 
     def _missed(self, number: int) -> list[Line]:
-        """The storage puts a new object in a trial's place whenever it changes."""
+        """The lines that a trial lacks. A trial has changed if the storage has a new object."""
         known, trial = len(self._ids), self._info.trials[number]
         if number >= known:
             lines, changed = [*self._new_trials()], self._info.trials[known:]
@@ -234,7 +231,7 @@ class Mirror:
     # ---- from the file to the study ----
 
     def _continue_file(self) -> bool:
-        """False if the file and the study have gone different ways."""
+        """Opens the file for appending. Returns False if it no longer fits the study."""
         with self._path.open("r+b") as file:
             mend_last_line(file)
         try:
@@ -263,7 +260,7 @@ class Mirror:
             self._adopt(whole, bool(self._unwritten) or len(self._ids) < len(self._info.trials))
 
     def _adopt(self, data: bytes, id_is_taken: bool) -> None:
-        """`id_is_taken`: by a trial of the study's own that the file had yet to show."""
+        """Applies others' lines. `id_is_taken` says that an unwritten trial has the next id."""
         study_id = self._memory.id
         for line in filter(None, map(reading.parse_line, data.splitlines())):
             self._is_shared, is_ours = True, line.get("study_id") == 0

@@ -65,8 +65,8 @@ def test_shares_are_whole_or_packed_and_never_exceed_the_pool(works, gpus, per_g
     parts = Counter(share.trials for share in shares if isinstance(share, Part))
     assert len(shares) == len(works)
     assert all(type(count) is int and width.least <= count <= width.most for count in whole)
-    assert all(width.least == 1 and 1 < crowd <= per_gpu for crowd in parts)
-    assert sum(whole) + sum(-(-count // crowd) for crowd, count in parts.items()) <= gpus
+    assert all(width.least == 1 and 1 < trials <= per_gpu for trials in parts)
+    assert sum(whole) + sum(-(-count // trials) for trials, count in parts.items()) <= gpus
 
 
 def test_a_resize_must_pay_for_its_restart():
