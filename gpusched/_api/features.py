@@ -111,6 +111,7 @@ def among_others(lease: "Lease") -> "Coordinator":
 
 
 def hooks_for(parts: Parts, artifacts: "Artifacts | None") -> Iterator["Hook"]:
+    from gpusched._features.code_changes import CodeChanges
     from gpusched._features.control.server import Control
     from gpusched._study.storage.proxy import is_in_memory
     from gpusched._study.study_best import BestWatcher
@@ -123,6 +124,7 @@ def hooks_for(parts: Parts, artifacts: "Artifacts | None") -> Iterator["Hook"]:
 
         add_job = partial(adding.add_job, parts)
     yield Control(recorder, pool, add_job)
+    yield CodeChanges(recorder, disk_thread)
     yield BestWatcher(study, recorder, study_thread)
     if not is_in_memory(compat.storage_of(study)):
         from gpusched._study.takeover import Takeover

@@ -8,6 +8,7 @@ import optuna
 from gpusched._api.session import AUTO_NAME, StudyState, current_session
 from gpusched._model.errors import SetupError
 from gpusched._model.settings import BUDGET, Settings
+from gpusched._record.budget import recorded_budget
 from gpusched._record.folder import in_the_way
 from gpusched._record.summary import CallSummary, RunSummary
 from gpusched._study import compat
@@ -44,6 +45,9 @@ def locate_call(
     earlier = run.call_numbered(call)
     is_past = call < len(run.calls) - 1
     is_done = is_past and not run.to_run_again(call, settings.rerun_failed)
+    if resume and not (is_done or settings.accept_changes) and _may_start(run, earlier, settings):
+        session = current_session()
+        session.provenance.refuse_changed_code(state.folder, run, session.invocation())
     if not state.restored:
         _check_same_study(study, run, state, any_name)
         if is_in_memory(compat.storage_of(study)) and (run.trials or state.folder.journal.exists()):
@@ -51,6 +55,16 @@ def locate_call(
             for trial in restore(study, state.folder.journal, size):
                 current_session().warn(left_out_warning(trial))
     return CallPosition(call, earlier, is_past, is_done)
+
+
+def _may_start(run: RunSummary, earlier: CallSummary | None, settings: Settings) -> bool:
+    """False if this call has finished before, and is asked for no further trial."""
+    if not (earlier and earlier.ended and earlier.ended.reason == "finished"):
+        return True
+    session, limits = current_session(), recorded_budget(earlier)
+    asked = limits.keys() - session.kept_budget(settings)
+    is_raised = session.more or any(getattr(settings, name) != limits[name] for name in asked)
+    return bool(is_raised or run.to_run_again(earlier.started.call, settings.rerun_failed))
 
 
 def _check_same_study(

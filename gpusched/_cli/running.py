@@ -15,7 +15,7 @@ from gpusched._features.confirm.cli import confirm_command
 from gpusched._features.slurm.flags import SLURM_OPTIONS
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
-from gpusched._model.settings import RUN_OPTIONS, STUDY_OPTIONS, Option, split_increments
+from gpusched._model.settings import BUDGET, RUN_OPTIONS, STUDY_OPTIONS, Option, split_increments
 
 if TYPE_CHECKING:
     from gpusched._script.command_session import CommandSession
@@ -68,6 +68,9 @@ def resume(
     rerun_failed: Annotated[
         bool, typer.Option("--rerun-failed", help="Also run the failed trials again.")
     ] = False,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Go on although the code has been edited.")
+    ] = False,
     parameters: NewParameters = None,
     space: NewSpace = None,
     *,
@@ -75,6 +78,7 @@ def resume(
 ) -> None:
     """Continue a run that was stopped, however that happened."""
     from gpusched._api.folders import find_folder
+    from gpusched._api.provenance import refuse_changes_early
     from gpusched._script.resume import recorded_invocation, root_of
 
     root = root_of(find_folder(folder))
@@ -93,9 +97,15 @@ def resume(
     if root.is_shared or "slurm_nodes" in flags:
         from gpusched._features.slurm.submission import to_resubmit
 
-        _start(to_resubmit(root, flags, more), extra)
+        typed = to_resubmit(root, flags, more)
     else:
-        _start(recorded_invocation(root, flags), extra)
+        typed = recorded_invocation(root, flags)
+    if accept_changes:
+        extra["accept_changes"] = True
+    else:
+        asks_for_more = bool(rerun_failed or more or flags.keys() & BUDGET)
+        refuse_changes_early(root, typed, asks_for_more)
+    _start(typed, extra)
 
 
 def replay(

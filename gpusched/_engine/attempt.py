@@ -71,6 +71,10 @@ class Attempt:
 
     # ---- for the scheduler and the hooks ----
 
+    def note_activity(self) -> None:
+        """It is waiting for a hook, and so has not stalled."""
+        self._conversation.heard()
+
     async def run(self) -> Outcome:
         recorder = self._recorder
         recorder.write(AttemptStarted(self.number, self.index, self.grant.slot, self.grant.gpus))

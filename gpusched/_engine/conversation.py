@@ -17,7 +17,6 @@ from gpusched._model.events import Logged, Reported
 from gpusched._model.messages import (
     Call,
     FeatureMessage,
-    Loaded,
     Log,
     Message,
     Pause,
@@ -151,8 +150,6 @@ class Conversation:
                     await hook.on_message(self._attempt, topic, data)
             case Remark(text, warning, topic):
                 self._recorder.say(text, warning, topic)
-            case Loaded(files):
-                self._recorder.note_sources(files, self._number)
             case Pause(after_report):
                 leaves = not self._over and await self._attempt.must_suspend(after_report)
                 with suppress(OSError, anyio.ClosedResourceError):

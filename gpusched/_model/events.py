@@ -90,9 +90,11 @@ class Launched(Event):
     command: tuple[str, ...]  # without its secrets; empty in a notebook
     commit: str | None
     dirty: bool | None
+    # Of a script that calls gpusched itself, without the keywords that a resume may change.
+    script_digest: str | None = None
 
     def is_like(self, other: "Launched") -> bool:
-        return (self.command, self.commit, self.dirty) == (other.command, other.commit, other.dirty)
+        return msgspec.structs.replace(self, time=other.time, node=other.node) == other
 
 
 class SourcesSeen(Event):

@@ -54,12 +54,6 @@ class Remark(Message):
     topic: str
 
 
-class Loaded(Message):
-    """The trial runs these files of the user's."""
-
-    files: dict[str, str]  # their digests, by path
-
-
 class FeatureMessage(Message):
     """From a feature's extension to its hook."""
 

@@ -78,6 +78,7 @@ class Options(TypedDict, total=False):
     tensorboard: bool
     resume: bool
     rerun_failed: bool
+    accept_changes: bool
 
 
 def one_of(*choices: str) -> Callable[[object], str]:
@@ -281,6 +282,7 @@ class Settings:
         False, _switch, "--tensorboard", "", "Write curves and parameters for TensorBoard.")
     resume: bool = option(False, _switch)
     rerun_failed: bool = option(False, _switch)
+    accept_changes: bool = option(False, _switch)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import shlex
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -14,9 +13,9 @@ LARGEST_SOURCE = 16 * 2**20
 _SCRIPTS = (".py", ".sh", ".bash", ".R", ".jl", ".lua", ".pl", ".js")
 _CONFIGS = (".yaml", ".yml", ".toml", ".json")
 _GIT_SECONDS = 5.0
-_MOST_IMPORTED = 200
 _LARGEST_SHELL_SCRIPT = 2**16  # beyond it, splitting it into words would delay each trial
-_IMPORT = re.compile(rb"\n[ \t]*(?:from +(\.*)([\w.]*) +)?import +(\([^)]*|[^\n#;]*)")
+_PLAIN_PATH = re.compile(r"[\w ./-]+")
+_SHELL_WORD = re.compile(r"""(?:^|\s)#.*|([^\s;&|<>()'"=]+|>)""")  # or a comment
 
 
 def digest(*paths: Path) -> str:
@@ -39,33 +38,25 @@ def module_files(module: str) -> list[str]:
     return [f"{stem}.py", f"{stem}/__main__.py"]
 
 
-def named_in(command: Sequence[str]) -> Iterator[str]:
-    """The scripts and configuration files that a command may run. They need not exist."""
-    folder, before = "", ""
-    for word in _words(command):
+def named_in(command: Sequence[str], cwd: str = "") -> Iterator[str]:
+    """The scripts and configuration files that a command may run. They need not exist.
+
+    An argument counts as a whole, and by its words, since it may be a line for a shell.
+    """
+    whole = (word for word in command if " " in word and _PLAIN_PATH.fullmatch(word))
+    words = (word for text in command for word in _SHELL_WORD.findall(text) if word)
+    before = ""
+    for word in [*whole, *words]:
         if before == "cd":
-            folder = os.path.join(folder, word)
+            cwd = os.path.join(cwd, os.path.expanduser(word))
         elif before == "-m":
-            yield from (os.path.join(folder, name) for name in module_files(word))
-        elif ">" not in before:
-            path = os.path.join(folder, word)
+            yield from (os.path.join(cwd, name) for name in module_files(word))
+        elif before != ">":
+            path = os.path.join(cwd, os.path.expanduser(word))
             is_config = word.endswith(_CONFIGS) and ("conf" in before or "cfg" in before)
             if is_config or word.endswith(_SCRIPTS) or ("/" in word and _shebang(path)):
                 yield path
         before = word
-
-
-def _words(command: Sequence[str]) -> Iterator[str]:
-    """With those of a shell's `-c` line, and `--flag=value` as two."""
-    for before, word in zip(["", *command], command, strict=False):
-        if before in ("-c", "-lc", "-ec"):
-            line = shlex.shlex(word, posix=True, punctuation_chars=True)
-            line.whitespace_split = True
-            with suppress(ValueError):  # an open quote, as in a here-document
-                for inner in line:
-                    yield from _words(["-c", inner] if " " in inner != word else [inner])
-        else:
-            yield from word.split("=", 1) if word.startswith("-") else [word]
 
 
 def _shebang(path: str) -> bytes:
@@ -77,53 +68,17 @@ def _shebang(path: str) -> bytes:
     return b""
 
 
-def with_imported(paths: Iterable[str]) -> list[str]:
-    """And what shell scripts name, and the modules that Python scripts import from beside them."""
-    roots = {path: os.path.dirname(path) for path in _with_called(paths)}
-    unread = [path for path in roots if path.endswith(".py")]
-    asked: set[tuple[str, bytes]] = set()
-    while unread and len(roots) < _MOST_IMPORTED:
-        path = unread.pop()
-        new = set(_imported_by(path, roots[path])) - asked
-        asked |= new
-        for found in (file for module in sorted(new) for file in _files_of(*module)):
-            if found not in roots:
-                roots[found] = roots[path]
-                unread.append(found)
-    return list(roots)
-
-
-def _with_called(paths: Iterable[str]) -> list[str]:
-    found = list(paths)
+def run_by(command: Sequence[str], cwd: str) -> list[str]:
+    """The files that a command names, and those that its shell scripts name in turn."""
+    found = [*dict.fromkeys(map(os.path.normpath, named_in(command, cwd)))]
     for path in found:  # which grows
         with suppress(OSError, ValueError):
             is_shell = path.endswith((".sh", ".bash")) or _shebang(path).endswith(b"sh")
             if is_shell and os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_SHELL_SCRIPT:
-                names = named_in(["sh", "-c", os.fsdecode(Path(path).read_bytes())])
-                called = dict.fromkeys(os.path.abspath(os.path.expanduser(n)) for n in names)
+                names = named_in([os.fsdecode(Path(path).read_bytes())], cwd)
+                called = dict.fromkeys(map(os.path.normpath, names))
                 found += [name for name in called if name not in found and os.path.isfile(name)]
     return found
-
-
-def _imported_by(path: str, root: str) -> Iterator[tuple[str, bytes]]:
-    """Folders and dotted names. By a pattern: parsing would cost each trial many milliseconds."""
-    source = b""
-    with suppress(OSError, ValueError):
-        if os.path.isfile(path) and os.path.getsize(path) <= LARGEST_SOURCE:
-            source = Path(path).read_bytes()
-    for dots, package, names in _IMPORT.findall(b"\n" + source):
-        above = os.path.normpath(os.path.join(path, *[".."] * len(dots)))
-        for name in re.findall(rb"(?:^|[,(])\s*([\w.]+)", names) or [b""]:
-            for folder in [above] if dots else [root, os.getcwd()]:
-                yield folder, package + b"." + name
-
-
-def _files_of(folder: str, module: bytes) -> Iterator[str]:
-    for part in filter(None, module.decode().split(".")):
-        folder += f"/{part}"
-        yield from filter(os.path.isfile, (f"{folder}.py", f"{folder}/__init__.py"))
-        if not os.path.isdir(folder):
-            return
 
 
 def git_state(folder: str) -> tuple[str | None, bool | None]:

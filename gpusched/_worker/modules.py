@@ -8,18 +8,18 @@ from contextlib import suppress
 from functools import cache
 
 from gpusched._worker.patches import on_import as on_import
+from gpusched._worker.sources import is_installed_file
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 def is_library_file(path: str) -> bool:
-    return _is_in_usual_place(path) or is_in_target_folder(path)
+    return is_installed_file(path) or is_in_target_folder(path)
 
 
 def is_in_target_folder(path: str) -> bool:
     """Whether pip has installed it in another folder of the import path, as with --target."""
-    if _is_in_usual_place(path):
+    if is_installed_file(path):
         return False
     path = os.path.normpath(path)
     folders = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
@@ -35,12 +35,11 @@ def _installed_in(folder: str) -> set[str]:
     return files
 
 
-def _is_in_usual_place(path: str) -> bool:
-    return (
-        path.startswith((_STANDARD_LIBRARY, PACKAGE_FOLDER, "<frozen "))
-        or "/site-packages/" in path
-        or "/dist-packages/" in path
-    )
+def entry_script() -> str | None:
+    """The file of `__main__`, if it is the user's own."""
+    path = getattr(sys.modules["__main__"], "__file__", None)
+    is_users = path and path.endswith(".py") and not is_library_file(path)
+    return os.path.abspath(str(path)) if is_users else None
 
 
 def file_of(module: object) -> str | None:

@@ -1,51 +1,113 @@
-"""Tells which version of the user's files a process runs, at the moment that it loads them."""
+"""Lets the scheduler check each of the user's files before a process of a trial runs it.
+
+Every Python that a trial starts loads this, so it imports next to nothing. The scheduler's side
+is `_features/code_changes.py`.
+"""
+
+from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from importlib.machinery import SourceFileLoader
-from itertools import filterfalse
-from typing import Any
 
-from gpusched._model.assignment import assignment
-from gpusched._model.errors import GpuschedError
-from gpusched._model.events import json_safe
-from gpusched._model.messages import Loaded
-from gpusched._record.sources import digests, named_in, with_imported
-from gpusched._worker.client import Client
-from gpusched._worker.modules import is_library_file
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any
 
-_get_code = SourceFileLoader.get_code
+VARIABLE = "GPUSCHED_CODE_CHECK"  # the scheduler's address for checks, and the trial's number
+FILE, COMMAND = "file", "command"
+LONGEST_REQUEST = 2**16
 
+_PROMPT_SECONDS = 0.2
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-def watch_imports(note: Callable[[list[str]], None]) -> None:
-    """Call `note` with the file of each of the user's modules that is imported from now on."""
-
-    def get_code(loader: SourceFileLoader, name: str) -> Any:
-        if not is_library_file(path := os.fspath(loader.path)):
-            note([path])
-        return _get_code(loader, name)
-
-    SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+_listeners: list[Callable[[str], None]] = []
 
 
-def tell_of_imports() -> None:
-    """In a trial's process."""
-    watch_imports(_tell)
+def is_installed_file(path: str) -> bool:
+    """Whether it lies where Python, pip or gpusched keep their code."""
+    return (
+        path.startswith((_STANDARD_LIBRARY, _PACKAGE_FOLDER, "<frozen "))
+        or "/site-packages/" in path
+        or "/dist-packages/" in path
+    )
+
+
+def watch_imports(listener: Callable[[str], None]) -> None:
+    """Call `listener`, and no earlier one, with each source file that is about to be imported."""
+    if not _listeners:
+        loader = sys.modules["_frozen_importlib_external"].SourceFileLoader
+        original = loader.get_code
+
+        def get_code(self: Any, name: str) -> Any:
+            if not is_installed_file(os.fspath(self.path)):
+                _listeners[0](os.fspath(self.path))
+            return original(self, name)
+
+        loader.get_code = get_code
+    _listeners[:] = [listener]
+
+
+def check_imports() -> None:
+    watch_imports(lambda path: _wait_for_check(FILE, [path]))
+
+
+def check_own_command() -> None:
+    """In a new Python, which has yet to read its script."""
+    if sys.argv[1:] or os.path.isfile(sys.argv[0]):
+        tell_of_command(sys.argv)
+
+
+def check_loaded_configs(omegaconf: Any) -> None:
+    """Hydra reads its YAML files with `OmegaConf.load`, anew in each trial."""
+    load = omegaconf.OmegaConf.load
+
+    def checked_load(file_: Any, *args: Any, **kwargs: Any) -> Any:
+        path = file_ if isinstance(file_, os.PathLike) else getattr(file_, "name", file_)
+        if isinstance(path, (str, os.PathLike)) and _wait_for_check(FILE, [os.fspath(path)]):
+            file_ = path  # The file that is open may have been replaced meanwhile.
+        return load(file_, *args, **kwargs)
+
+    omegaconf.OmegaConf.load = staticmethod(checked_load)
 
 
 def tell_of_command(arguments: Sequence[str]) -> None:
-    """In a trial's process, just before it starts the command."""
-    sys.audit("gpusched.command", arguments)  # as typed; a queue starts it inside a script
-    named = (os.path.abspath(os.path.expanduser(name)) for name in named_in(arguments))
-    found = with_imported(filterfalse(is_library_file, named))
-    _tell(filterfalse(is_library_file, found))
+    """Returns once the files that the command names are those that the run is to use."""
+    _wait_for_check(COMMAND, arguments)
 
 
-def _tell(paths: Iterable[str]) -> None:
-    if not (given := assignment()) or not given.address:  # a replay
-        return
-    with suppress(OSError, GpuschedError):  # the trial can do without
-        if files := digests(map(os.path.abspath, paths)):
-            Client(given.address).post(Loaded(json_safe(files)))
+def _wait_for_check(kind: str, words: Sequence[str]) -> bool:
+    """Returns whether the answer was long in coming, as it is while a file is changed."""
+    if VARIABLE not in os.environ:  # a replay
+        return False
+    import _socket  # `socket` would import a dozen more modules.
+
+    address, number = os.environ[VARIABLE].split()
+    connection, waiting = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET), None
+    try:
+        request = os.fsencode("\0".join([number, kind, os.getcwd(), *words]))
+        connection.settimeout(None)
+        connection.connect(f"\0{address}")
+        connection.send(request[:LONGEST_REQUEST], _socket.MSG_NOSIGNAL)
+        connection.settimeout(_PROMPT_SECONDS)
+        try:
+            connection.recv(1)
+        except _socket.timeout:
+            waiting = _socket.socket(_socket.AF_UNIX)
+            waiting.connect_ex(_waiting_address())  # It is refused if there is no time limit.
+            connection.settimeout(None)
+            connection.recv(1)
+    except (ConnectionError, FileNotFoundError):  # The run is over, or on another machine.
+        pass
+    finally:
+        for each in filter(None, [connection, waiting]):
+            each.close()
+    return waiting is not None
+
+
+def _waiting_address() -> str:
+    """As `client.waiting_address`, which a Python without gpusched's dependencies cannot import."""
+    import json
+
+    return "\0" + json.loads(os.environ.get("GPUSCHED_TRIAL", "{}")).get("address", "") + "-waiting"

@@ -17,7 +17,6 @@ from gpusched._worker.environ import LateImports, MaskGuard
 from gpusched._worker.objective import Work, call_objective, result_of
 from gpusched._worker.process_tree import DUMP_SIGNAL, libc
 from gpusched._worker.seeds import apply_seeds
-from gpusched._worker.sources import tell_of_imports
 from gpusched._worker.tracebacks import users_traceback
 
 _UNBUFFERED = 2
@@ -42,7 +41,6 @@ def run_trial(load: Callable[[], Work], stacks: int) -> None:
     given = assignment()
     assert given is not None
     client.become_main_process()
-    tell_of_imports()
     to_scheduler = client.Client(given.address).post
     if not given.ddp:
         _run(load, given, to_scheduler)

@@ -27,6 +27,7 @@ class NodeSession(CommandSession):
         self._occupy_folder()
         self.resume_if_begun(node)
         self.flags["rerun_failed"] = rerun_failed and self.settings.resume
+        self.flags["accept_changes"] = True  # The submitter has checked the code.
         self.changed_budget = set(BUDGET)  # the spec has the latest
         for text in spec.warnings:
             self.warn(text)

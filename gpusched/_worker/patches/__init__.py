@@ -57,7 +57,7 @@ def enable_in_children(group: str) -> None:
 
 def enable_inherited() -> None:
     """Enable what the parent process has asked for. `sitecustomize` calls this."""
-    groups = os.environ.get(_IN_CHILDREN, "").split()
+    groups = ["child", *os.environ.get(_IN_CHILDREN, "").split()]
     if "script" in groups and os.environ.get("LOCAL_RANK", "0") != "0":
         groups.insert(0, "rank")
     for group in groups:

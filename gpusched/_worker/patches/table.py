@@ -12,7 +12,13 @@ _FOLDERS = "_features.trackers.folders"
 
 PATCHES = {
     # Every process of a trial.
-    "trial": {"torch.distributed": "_worker.patches.torch_store:listen_on_loopback"},
+    "trial": {
+        AT_START: "_worker.sources:check_imports",
+        "omegaconf": "_worker.sources:check_loaded_configs",
+        "torch.distributed": "_worker.patches.torch_store:listen_on_loopback",
+    },
+    # Every Python that a trial starts.
+    "child": {AT_START: "_worker.sources:check_own_command"},
     # The children of a trial whose study is made by a script, which they may run again.
     "script": {
         "optuna": "_worker.ranks.reentry:guard_search",
