@@ -27,6 +27,11 @@ def objective(trial):
 
 study = optuna.create_study(study_name="cells")
 """
+SHOW = """([id, html]) => {
+    const place = document.getElementById(id)
+        ?? document.body.appendChild(document.createElement("div"));
+    Object.assign(place, { id, innerHTML: html });
+}"""
 
 
 class Kernel:
@@ -48,8 +53,12 @@ class Kernel:
                 return message
 
     def until_shown(self, text):
-        shows = self.until(lambda m: text in m["content"].get("data", {}).get("text/html", ""))
-        return shows["content"]["data"]["text/html"]
+        """Returns all that the displays then show."""
+        self.until(lambda message: is_display(message) and text in self.shown())
+        return self.shown()
+
+    def shown(self):
+        return "".join(latest((m["msg_type"], m["content"]) for m in self.messages).values())
 
     def outputs(self, cell):
         """Waits for the cell's end."""
@@ -80,6 +89,16 @@ class Kernel:
         self.client.wait_for_ready(120)
 
 
+def is_display(message):
+    return "display_data" in message["msg_type"]
+
+
+def latest(outputs):
+    """The HTML of each display, by its id."""
+    displays = (content for kind, content in outputs if "display_data" in kind)
+    return {c["transient"]["display_id"]: c["data"].get("text/html", "") for c in displays}
+
+
 def images(markup):
     return [base64.b64decode(data).decode() for data in re.findall('base64,([^"]*)', markup)]
 
@@ -97,10 +116,11 @@ def kernel(lab):
     kernel.manager.shutdown_kernel(now=True)
 
 
-def test_one_display_then_an_interrupt_a_background_run_and_a_restart(lab, kernel):
+def test_a_live_display_then_an_interrupt_a_background_run_and_a_restart(lab, kernel):
     kernel.run(SETUP)
     cell = kernel.client.execute("gpusched.optimize(study, objective, n_trials=6)")
-    shown = kernel.until_shown("1 complete, 0 pruned, 1 failed, 2 running")
+    kernel.until_shown("1 complete, 0 pruned, 1 failed, 2 running")
+    shown = kernel.until_shown("Failed #1")
     assert all(text in shown for text in ("GPU 0", "GPU 1", "/16 GiB", 'alt="Best value: 0"'))
     assert html.escape(HOSTILE) in shown and "<script" not in shown and "<img src=x" not in shown
     line = SETUP[: SETUP.index("raise")].count("\n") + 1
@@ -111,18 +131,15 @@ def test_one_display_then_an_interrupt_a_background_run_and_a_restart(lab, kerne
     kernel.manager.interrupt_kernel()
     outputs = kernel.outputs(cell)
     kinds = [kind for kind, _ in outputs]
-    assert kinds.count("display_data") == 1 and "stream" not in kinds
-    displays = [content for kind, content in outputs if "display_data" in kind]
-    assert len({content["transient"]["display_id"] for content in displays}) == 1
-    assert "resume=True" in displays[-1]["data"]["text/html"]
-    assert "Not updated" not in "".join(images(displays[-1]["data"]["text/html"]))
-    assert not re.search("forkserver|IOPub", str([content["data"] for content in displays]))
+    assert kinds.count("display_data") == len(latest(outputs)) == 2 and "stream" not in kinds
+    assert "resume=True" in kernel.shown() and "Not updated" not in "".join(images(kernel.shown()))
+    assert not re.search("forkserver|IOPub", str([c.get("data") for _, c in outputs]))
     assert [c["ename"] for kind, c in outputs if kind == "error"] == ["KeyboardInterrupt"]
     assert kernel.value("[t.state.name[0] for t in study.trials]") == "['C', 'F', 'F', 'F']"
     assert len(lab.processes()) == 1
 
     started = kernel.run("run = gpusched.start(study, objective, n_trials=3)")
-    assert [kind for kind, _ in started].count("display_data") == 1
+    assert len(new_displays(started)) == 2
     assert kernel.value("run.done") == "False"
     kernel.until_shown("#5 ")
     before = lab.processes()
@@ -146,11 +163,11 @@ runs = []
 """)
     source = "runs.append(gpusched.start(optuna.create_study(), objective, n_trials=9, {}))"
     first_cell = kernel.execute(source.format("cpu_slots=1, show_output=True"), "a")
-    (first,) = new_displays(kernel.outputs(first_cell))
-    second, again = new_displays(kernel.run(source.format("gpus=1"), "a"))  # edited, and run again
-    assert again == first != second
-    assert "gpusched control stop" in kernel.until_shown("This cell was run again")
-    assert new_displays(kernel.run("runs[0]")) == [first]  # as after a reload
+    first = new_displays(kernel.outputs(first_cell))
+    again = kernel.run(source.format("gpus=1"), "a")  # edited, and run again
+    assert new_displays(again)[:2] == first != new_displays(again)[2:]
+    assert "earlier run is still going on" in str(again)
+    assert new_displays(kernel.run("runs[0]")) == first  # as after a reload
 
     kernel.run("for run in runs: run.finish()")
     (lab.path / "go").touch()
@@ -160,12 +177,68 @@ runs = []
     kernel.run("for run in runs: run.wait()")
 
     kernel.run("study = optuna.create_study()")
-    for total in (2, 4):
-        outputs = kernel.run("gpusched.optimize(study, objective, n_trials=2)", "b")
-        last = [content["data"] for kind, content in outputs if "display_data" in kind][-1]
-        assert re.findall(r"(\d+) complete", str(last)) == [str(total)] * 2  # as HTML and as text
-        assert "earlier run" not in str(last)
-    assert "2/2 trials in this call" in last["text/html"]
+    loop = "for _ in range(3): gpusched.optimize(study, objective, n_trials=1)"
+    (progress, messages) = latest(kernel.run(loop, "b")).values()
+    assert ": 3 complete." in progress and messages.count("callbacks=") == 1
+
+
+def test_a_cell_that_is_refused_the_second_time_shows_its_run_and_how_to_stop_it(kernel):
+    kernel.run(SETUP)
+    source = "gpusched.start(study, objective, n_trials=9);"
+    first = new_displays(kernel.run(source, "a"))
+    again = kernel.outputs(kernel.execute(source, "a"))
+    assert new_displays(again) == first
+    assert [c["ename"] for kind, c in again if kind == "error"] == ["SetupError"]
+    (said,) = (content["text"] for kind, content in again if kind == "stream")
+    kernel.run(said.partition("run in a cell: ")[2])
+    if "Interrupted after" not in kernel.shown():
+        kernel.until_shown("Interrupted after")
+
+
+def test_a_call_shows_its_own_failures_in_the_notebooks_terms(kernel):
+    kernel.run(f"""{PRELUDE}
+def objective(trial):
+    if trial.number < 9:
+        {{}}["key_" + "abcdefghi"[trial.number]]
+    if trial.number == 9:
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+    return 1.0
+
+study = optuna.create_study()
+""")
+    failed = kernel.outputs(kernel.execute("gpusched.optimize(study, objective, 10)", "a"))
+    shown = "".join(latest(failed).values())
+    (error,) = ("\n".join(content["traceback"]) for kind, content in failed if kind == "error")
+    assert shown.count("Failed #") == 2 and "and 6 more" in shown and "RuntimeError" in shown
+    assert "start_method=" in shown and "max_failures=" in error and "Cell In[1], line" in error
+    assert not re.search(r"--[a-z]|ipykernel_", shown + error.rpartition("RunFailed")[2])
+    assert "ipykernel_" not in error
+
+    clean = "".join(latest(kernel.run("gpusched.optimize(study, objective, 2)", "b")).values())
+    assert ": 2 complete, after 10 trials" in clean and not re.search("Error|[fF]ailed", clean)
+
+
+def test_a_selection_and_an_open_traceback_outlast_the_redraws(kernel, page):
+    def front_end(message):
+        """Replaces a display's HTML at each update, as JupyterLab does."""
+        if is_display(message):
+            (display,) = latest([(message["msg_type"], message["content"])]).items()
+            page.evaluate(SHOW, display)
+
+    def frames(count):
+        for _ in range(count):
+            kernel.until(lambda message: front_end(message) or "as of" in str(message["content"]))
+
+    kernel.run(SETUP)
+    kernel.client.execute("gpusched.optimize(study, objective, n_trials=6)")
+    while "1 complete, 0 pruned, 1 failed, 2 running" not in page.inner_text("body"):
+        frames(1)
+    frames(1)
+    page.click("summary")
+    page.get_by_text("Failed #1").click(click_count=3)
+    frames(2)
+    assert f"ValueError: {HOSTILE}" in page.evaluate("String(getSelection())")
+    assert page.get_by_text("most recent call last").is_visible()
 
 
 def test_the_example_notebook_runs_and_resumes_after_a_restart(kernel):

@@ -2,11 +2,9 @@
 
 import re
 import shlex
-import shutil
 import time
 
 import pytest
-from browser import CHROMIUM_FLAGS
 
 from gpusched._record.folder import RunFolder
 from gpusched._views.notebook.display import snapshot
@@ -96,25 +94,6 @@ class Report:
     def filtered(self, text):
         self.page.fill("#filter", text)
         return list(map(int, self.page.locator("#trials td:first-child").all_text_contents()))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs Chromium on PATH")
-    with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def page(browser):
-    page = browser.new_page(offline=True)
-    page.set_default_timeout(120_000)
-    yield page
-    page.close()
 
 
 @pytest.mark.slow
