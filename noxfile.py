@@ -74,7 +74,7 @@ def slow(session: nox.Session) -> None:
 @nox.session
 def frameworks(session: nox.Session) -> None:
     """PyTorch, TensorFlow, Lightning, Jupyter and the like, in real trials."""
-    session.install("-e", ".[test,report,tensorboard]", *FRAMEWORKS, *INTEGRATIONS)
+    session.install("-e", ".[test,report,tensorboard]", *FRAMEWORKS, *INTEGRATIONS, "playwright")
     _compile(session)
     session.run("pytest", *IN_PARALLEL, "-m", "frameworks", *session.posargs)
 

@@ -66,7 +66,7 @@ class Run:
         """End the running trials, as Ctrl-C does, and wait for them. The run can be resumed."""
         if self._execution and not self.done:
             self._execution.interrupt()
-            if threading.current_thread() is not self._thread:  # as it is in a callback
+            if threading.current_thread() is not self._thread:  # a callback runs in that thread
                 self._thread.join()
 
     def finish(self) -> None:

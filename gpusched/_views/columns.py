@@ -13,7 +13,7 @@ from gpusched._model.text import printable
 
 @dataclass(frozen=True)
 class Screen:
-    """The defaults are for output that goes to a file or a pipe."""
+    """A terminal's size. The defaults are for output that goes to a file or a pipe."""
 
     columns: int = 200
     rows: int = 40
@@ -32,7 +32,7 @@ class Screen:
 
 
 def clipped(text: str, width: int) -> str:
-    """On one line, and at most so wide."""
+    """The text on one line, cut to a width."""
     text = printable(text).replace("\n", "\\n").replace("\t", " ")
     return text if cell_len(text) <= width else set_cell_size(text, width - 3) + "..."
 

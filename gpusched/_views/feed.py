@@ -31,7 +31,7 @@ class Progress:
 
 @dataclass
 class LiveSummary:
-    """What a live view needs beyond the run's summary, kept current so that a frame is cheap."""
+    """A run's summary with the running counts that live views need, so that a frame is cheap."""
 
     run: RunSummary = field(default_factory=RunSummary)
     counts: Counter[str] = field(default_factory=Counter)  # this call's finished trials, by state
@@ -94,7 +94,7 @@ class LiveSummary:
         budget = call.steering.n_trials if call.steering else start.n_trials
         if budget is not None:
             budget = max(budget, call.new_trials)
-        elif start.total_trials is not None:  # the study's numbers tell of trials run elsewhere
+        elif start.total_trials is not None:  # gaps in the trials' numbers are other runs' trials
             others = max(0, self._highest + 1 - self._replacements - call.new_trials)
             budget, done = start.total_trials, min(start.total_trials, done + others)
         shares = [done / budget] if budget else []
@@ -110,7 +110,10 @@ class LiveSummary:
         return Progress(done, budget, min(1.0, max(shares)) if shares else None, elapsed, left)
 
     def _time_for(self, unfinished: int, now: float) -> float | None:
-        """If every trial takes the mean time of those so far, and as many run at once as now."""
+        """Estimates the seconds that so many unfinished trials will take.
+
+        It assumes the mean time of the trials so far, and as many at once as now.
+        """
         if not self._timed:
             return None
         mean = self._seconds / self._timed
@@ -136,13 +139,13 @@ class View:
     wants_curves = False  # reports and metrics are most of the events, and few views need each
 
     def take(self, event: ev.Event, summary: LiveSummary) -> None:
-        """An event, which the summary has taken in."""
+        """Called with each event, after the summary has applied it."""
 
     def refresh(self, summary: LiveSummary) -> None:
-        """All news so far has been taken."""
+        """Called after each poll of the event log."""
 
     def close(self, summary: LiveSummary) -> None:
-        """No more will come."""
+        """Called once, after the last event."""
 
 
 class EventFeed:
@@ -159,7 +162,7 @@ class EventFeed:
             self.summary.apply(event)
 
     def poll(self) -> None:
-        self._guarded(self, self._pass_on_news)
+        self._guarded(self, self._pass_on_events)
         for view in self.views:
             self._guarded(view, view.refresh, self.summary)
 
@@ -167,7 +170,7 @@ class EventFeed:
         for view in self.views:
             self._guarded(view, view.close, self.summary)
 
-    def _pass_on_news(self) -> None:
+    def _pass_on_events(self) -> None:
         curve_views = [view for view in self.views if view.wants_curves]
         for event in self._read():
             self.summary.apply(event)
@@ -194,7 +197,7 @@ def warn_of(view: str, error: Exception, recorder: Recorder) -> None:
 
 @contextmanager
 def feeding_in_thread(feed: EventFeed) -> Iterator[None]:
-    """From a thread, so that a stuck terminal cannot hold up the trials."""
+    """Polls the feed in a thread, so that a stuck terminal cannot hold up the trials."""
     closing = threading.Event()
 
     def follow() -> None:

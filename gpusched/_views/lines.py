@@ -40,7 +40,7 @@ STATE_WORDS = {
 
 
 def show_path(path: Path) -> str:
-    """Relative if it lies below the working folder."""
+    """The path, relative if it lies below the working folder."""
     try:
         return str(path.relative_to(os.getcwd()))
     except (ValueError, OSError):
@@ -69,7 +69,7 @@ def show_params(params: dict[str, Any]) -> str:
 
 
 def bracketed(params: dict[str, Any]) -> str:
-    """To follow other words. Empty for a trial without parameters."""
+    """The parameters in brackets after a space, or nothing if there are none."""
     return f" ({show_params(params)})" if params else ""
 
 
@@ -82,7 +82,7 @@ def study_label(run: RunSummary) -> str:
 
 
 def state_words(run: RunSummary, state: str) -> str:
-    """To follow "The run"."""
+    """The run's state, in words that follow "The run"."""
     call = run.calls[-1] if run.calls and state == "running" else None
     if call and not call.ended and (call.draining or call.paused):
         return "is finishing" if call.draining else "is paused"
@@ -304,7 +304,7 @@ def front_heading(run: RunSummary, front: Sequence[TrialSummary], is_cut: bool) 
 
 
 def spread(front: Sequence[TrialSummary], most: int) -> list[TrialSummary]:
-    """Evenly from one end to the other."""
+    """An evenly spaced sample of a Pareto front, with both its ends."""
     count = min(len(front), most)
     return [front[n * (len(front) - 1) // max(1, count - 1)] for n in range(count)]
 

@@ -29,7 +29,7 @@ def check_views(settings: Settings) -> None:
 
 
 def open_views(recorder: Recorder, settings: Settings) -> AbstractContextManager[object]:
-    """Entered before the run's first event, and left after its last."""
+    """Starts the views. Enter it before the run's first event, and leave it after the last."""
     folder = recorder.folder
     try:
         feed = EventFeed(folder, own=recorder)
@@ -70,7 +70,7 @@ def _notebook_views(recorder: Recorder, settings: Settings) -> list[View]:
 
 
 def panel_on(stream: TextIO | None) -> list[View]:
-    """Empty unless the stream is a terminal that can show one."""
+    """The panel, in a list that is empty unless the stream is a terminal that can show it."""
     if stream is None or not stream.isatty() or os.environ.get("TERM", "dumb") in ("dumb", ""):
         return []
     from gpusched._views.terminal import TerminalPanel
@@ -90,18 +90,18 @@ class TrialOutput(View):
         if isinstance(event, ev.AttemptStarted) and event.number not in self._tails:
             self._tails[event.number] = Tail(self._folder.output(event.number))
         elif isinstance(event, ev.AttemptEnded) and event.number in self._tails:
-            self._say(self._news(event.number, to_the_end=True))
+            self._say(self._new_lines(event.number, to_the_end=True))
         elif isinstance(event, ev.TrialFinished):
             self._tails.pop(event.number, None)
 
     def refresh(self, summary: LiveSummary) -> None:
-        self._say([line for number in self._tails for line in self._news(number)])
+        self._say([line for number in self._tails for line in self._new_lines(number)])
 
     def _say(self, lines: list[str]) -> None:
         say(lines, self._stream)
         printed_of(self._folder).latest += lines
 
-    def _news(self, number: int, to_the_end: bool = False) -> list[str]:
+    def _new_lines(self, number: int, to_the_end: bool = False) -> list[str]:
         tail = self._tails[number]
         if not (unread := tail.unread()) and not to_the_end:
             return []

@@ -19,12 +19,12 @@ def no_such_trial(number: int, run: RunSummary, folder: RunFolder) -> SetupError
 
 
 def without_styles(output: str) -> str:
-    """A window's title or a link holds text, so its code is spelled out instead of removed."""
+    """Removes colours and cursor moves. A title's or link's code holds text, so it is shown."""
     return without_ansi(output.replace("\x1b]", r"\x1b]")).replace("\b", "")
 
 
 def for_terminal(output: str) -> str:
-    """Progress bars still redraw, but nothing in the output can steer the terminal."""
+    """Makes a trial's output safe for a terminal. Progress bars still redraw."""
     return "\r".join(map(printable, without_styles(output).split("\r")))
 
 

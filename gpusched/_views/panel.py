@@ -29,7 +29,7 @@ class Row:
     memory: str  # empty where there is no reading to show, as is utilisation
     utilization: str
     trials: list[Running]
-    why_idle: str  # with trials: why no more will come
+    why_idle: str  # or, while it has trials, why it gets no more
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _condition(summary: LiveSummary, now: float) -> str:
 
 
 def _common_reason(summary: LiveSummary, progress: Progress) -> str:
-    """Why a place with nothing against it has no trial."""
+    """Why a GPU or slot is idle, unless it has a reason of its own."""
     run = summary.run
     call, timeout = run.calls[-1], run.calls[-1].started.timeout
     all_started = progress.budget is not None and progress.done + len(run.active) >= progress.budget
@@ -119,8 +119,7 @@ def _gpu_rows(run: RunSummary, reason: str, now: float) -> list[Row]:
         trials = [_running(trial, now) for trial in run.trials_on(gpu.uuid)]
         why = run.withdrawn.get(gpu.uuid) or ("" if trials else run.waiting.get(gpu.label, reason))
         load = "?%" if gpu.utilization is None else f"{gpu.utilization}%"
-        meters = ("", "") if run.calls[-1].ended else (_memory(gpu), load)  # or they would be stale
-        rows.append(Row(gpu.label, *meters, trials, _single_line(reworded(why))))
+        rows.append(Row(gpu.label, _memory(gpu), load, trials, _single_line(reworded(why))))
     return rows
 
 

@@ -99,7 +99,7 @@ def _add_scalars(record: Any, scalars: dict[str, float]) -> None:
 
 
 def _add_session(record: Any, end: ev.TrialFinished, summary: LiveSummary) -> None:
-    """Written at the trial's end, since only then are all its parameters known."""
+    """Adds a finished trial's parameters and result, for TensorBoard's HParams page."""
     from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 
     trial = summary.run.trials[end.number]

@@ -85,7 +85,7 @@ def _tally(panel: Panel) -> Text:
 
 
 def _rows(rows: list[Row], width: int, height: int) -> list[Text]:
-    """A line for each trial if there is room; else for each GPU; else for the first GPUs."""
+    """A line for each trial if there is room, or else one for each GPU that fits."""
     label, memory = (
         max((len(getattr(r, n)) for r in rows), default=0) for n in ("label", "memory")
     )
@@ -144,7 +144,7 @@ class Footer:
         self._cleanup: ExitStack | None = None
         self._process, self._last_writer = os.getpid(), 0
         self._fresh_line = ""  # what takes the cursor from where it is to an empty line
-        self._claim()  # now, since a tqdm bar keeps the `write` that it first finds
+        self._claim()  # at once, since a tqdm bar keeps the `write` that it first finds
 
     def size(self) -> tuple[int, int]:
         """The room for lines: the cursor keeps a row, and the last column is left free.
@@ -195,7 +195,7 @@ class Footer:
         return self._cleanup is not None
 
     def _intercept_writes(self, stream: TextIO, cleanup: ExitStack) -> None:
-        """On the stream itself, so that it holds for all who have kept a reference to it."""
+        """Replaces `write` on the stream itself, since log handlers keep a reference to it."""
         write, own = stream.write, vars(stream)
         if "write" in own:
             cleanup.callback(own.__setitem__, "write", write)

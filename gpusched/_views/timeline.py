@@ -1,4 +1,4 @@
-"""A run's whole history, too much for the scheduler to hold, and its table of trials."""
+"""A run's attempts, curves and GPU readings over time, and its table of trials."""
 
 import csv
 import io
@@ -149,7 +149,7 @@ class Timeline:
 def timeline_of(
     folder: RunFolder, live: bool, with_curves: bool = True, now: float | None = None
 ) -> Timeline:
-    """With `now`, a run that has not ended is taken to have gone on until then."""
+    """Reads a run's history. With `now`, a run that has not ended is extended to that time."""
     timeline = Timeline(folder.empty_summary(), with_curves)
     for event in folder.read_events():
         timeline.apply(event)

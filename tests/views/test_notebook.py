@@ -131,7 +131,7 @@ def test_a_live_display_then_an_interrupt_a_background_run_and_a_restart(lab, ke
     kernel.manager.interrupt_kernel()
     outputs = kernel.outputs(cell)
     kinds = [kind for kind, _ in outputs]
-    assert kinds.count("display_data") == len(latest(outputs)) == 2 and "stream" not in kinds
+    assert kinds.count("display_data") == len(latest(outputs)) == 3 and "stream" not in kinds
     assert "resume=True" in kernel.shown() and "Not updated" not in "".join(images(kernel.shown()))
     assert not re.search("forkserver|IOPub", str([c.get("data") for _, c in outputs]))
     assert [c["ename"] for kind, c in outputs if kind == "error"] == ["KeyboardInterrupt"]
@@ -139,7 +139,7 @@ def test_a_live_display_then_an_interrupt_a_background_run_and_a_restart(lab, ke
     assert len(lab.processes()) == 1
 
     started = kernel.run("run = gpusched.start(study, objective, n_trials=3)")
-    assert len(new_displays(started)) == 2
+    assert len(new_displays(started)) == 3
     assert kernel.value("run.done") == "False"
     kernel.until_shown("#5 ")
     before = lab.processes()
@@ -165,7 +165,7 @@ runs = []
     first_cell = kernel.execute(source.format("cpu_slots=1, show_output=True"), "a")
     first = new_displays(kernel.outputs(first_cell))
     again = kernel.run(source.format("gpus=1"), "a")  # edited, and run again
-    assert new_displays(again)[:2] == first != new_displays(again)[2:]
+    assert new_displays(again)[:3] == first != new_displays(again)[3:]
     assert "earlier run is still going on" in str(again)
     assert new_displays(kernel.run("runs[0]")) == first  # as after a reload
 
@@ -178,7 +178,7 @@ runs = []
 
     kernel.run("study = optuna.create_study()")
     loop = "for _ in range(3): gpusched.optimize(study, objective, n_trials=1)"
-    (progress, messages) = latest(kernel.run(loop, "b")).values()
+    progress, _, messages = latest(kernel.run(loop, "b")).values()
     assert ": 3 complete." in progress and messages.count("callbacks=") == 1
 
 

@@ -155,7 +155,7 @@ def test_the_notebook_colours_by_kind_and_shows_a_warning_once(tmp_path):
     for event in [*events, ev.RunEnded("finished", 0)]:
         summary.apply(event)
         display.take(event, summary)
-        shown.append(display.bundles(summary)[1]["text/html"])
+        shown.append("".join(part["text/html"] for part in display.bundles(summary)))
     running, ended = shown[-2:]
     colours = {text: colour for colour, text in re.findall(r'"color:(#\w+)[^>]*>([^<]*)', running)}
     assert colours["Warnings are rare."] == "#888" != colours["Warning: It is hot."]

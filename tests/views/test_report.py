@@ -243,7 +243,7 @@ def test_the_report_draws_sorts_and_keeps_text_as_text(lab, page):
 @pytest.mark.slow
 def test_a_notebooks_traceback_stays_unfolded_when_the_next_frame_comes(lab, page):
     lab.run("objective = lambda trial: 1 / 0", "--cpu-slots", 1, "--trials", 1, status=1)
-    frame = snapshot(RunFolder(lab.folder))[1]["text/html"]
+    frame = snapshot(RunFolder(lab.folder))[-1]["text/html"]
     page.set_content(frame)
     for is_unfolded in (True, False):
         page.click("summary")

@@ -37,14 +37,14 @@ def _new_id() -> str:
 class NotebookDisplay(View):
     """Shows the calls that one execution of a cell makes on one study.
 
-    An update clears any selection in its display. So the progress and the messages have a display
-    each, and the messages are sent only when they change.
+    An update clears any selection in its display. So the progress, the results and the failures
+    have a display each, which is sent only when it changes.
     """
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self.cell = folder, kernel.current_cell()
-        self._ids = _new_id(), _new_id()
-        self._bundles: list[Bundle] = [{"text/plain": "gpusched: starting"}, {"text/plain": ""}]
+        self._bundles: list[Bundle] = [{"text/plain": t} for t in ("gpusched: starting", "", "")]
+        self._ids = [_new_id() for _ in self._bundles]
         self._failures = Failures(folder, _new_id())
         self._notes: dict[Line, None] = {}  # each once, the oldest first
         self._start: ev.RunStarted | None = None
@@ -100,7 +100,7 @@ class NotebookDisplay(View):
             self._bundles = bundles
 
     def bundles(self, summary: LiveSummary) -> list[Bundle]:
-        """The progress and the messages, as they stand."""
+        """The progress, the results, and the failures with the notes, as they stand."""
         run, panel = summary.run, make_panel(summary, time.time(), self._earlier_counts)
         notes, headline = list(self._notes)[-_MOST_NOTES:], None
         if run.calls[-1].ended and not run.is_confirmation:
@@ -112,10 +112,11 @@ class NotebookDisplay(View):
             results = [f"Best {text}" for text in panel.best]
         gpus = lines.gpu_models(run.calls[-1].started.gpus)
         footer = "; ".join([f"Run folder: {lines.show_path(self._folder.path)}", *gpus])
-        messages = [*((text, "inherit") for text in results), *notes, (footer, GREY)]
+        failures = self._failures.of(summary, self._since)
         return [
             markup.progress_bundle(summary, panel, headline),
-            markup.messages_bundle(self._failures.of(summary, self._since), messages),
+            markup.messages_bundle([], [(text, "inherit") for text in results]),
+            markup.messages_bundle(failures, [*notes, (footer, GREY)]),
         ]
 
     def _publish(self, bundle: Bundle, display_id: str, update: bool) -> None:

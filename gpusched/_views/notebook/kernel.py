@@ -12,7 +12,7 @@ def _shell() -> Any:
 
 
 def publish(data: dict[str, str], display_id: str, update: bool) -> None:
-    """An update reaches every copy of the display that the front end knows."""
+    """Shows a display, or updates every copy of it that the front end knows."""
     sys.modules["IPython"].display.display(data, raw=True, display_id=display_id, update=update)
 
 
@@ -40,7 +40,7 @@ def before_each_cell(callback: Callable[[], None]) -> Callable[[], None]:
 
 
 def cell_name(file: str) -> str | None:
-    """As in "Cell In[3]", if this is the file name that a cell's code has."""
+    """The name, such as "Cell In[3]", of the cell whose code has this file name."""
     name_of = getattr(getattr(_shell(), "compile", None), "format_code_name", None)
     parts = name_of and name_of(file)
     return " ".join(parts) if parts else None

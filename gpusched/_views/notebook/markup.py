@@ -46,7 +46,7 @@ def progress_bundle(summary: LiveSummary, panel: Panel, headline: str | None) ->
 
 
 def messages_bundle(failures: Sequence[Failure], messages: Sequence[Line]) -> Bundle:
-    """The part that changes only when there is news."""
+    """A part that changes only when there is news."""
     parts = [*map(_failure, failures), *(_line(*message) for message in messages)]
     plain = [text for one in failures for text in (one.headline, *one.details)]
     return _bundle(parts, [*plain, *(text for text, _ in messages)])

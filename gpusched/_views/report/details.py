@@ -65,7 +65,7 @@ def fair_limit(sizes: Iterable[int], room: float) -> float:
 def details_of(
     timeline: Timeline, results: plots.Results, folder: RunFolder, room: int, left_out: list[str]
 ) -> bytes:
-    """As JSON of at most `room` bytes, unless the barest is larger. Adds to `left_out`."""
+    """The trials' details as JSON, cut to `room` bytes if possible. Cuts go in `left_out`."""
     run, notable = timeline.run, _notable(results)
     records = [_read(t, timeline, folder, t.number in notable) for t in run.trials.values()]
     aim = 0.9 * room
@@ -113,7 +113,7 @@ def _read(trial: TrialSummary, timeline: Timeline, folder: RunFolder, is_notable
     if any(
         a.outcome and a.outcome.cause and not (a.resized or a.discarded) for a in trial.attempts
     ):
-        with suppress(OSError):  # the message is shown even so
+        with suppress(OSError):  # without the log, the trial still has its message
             for record.failed_attempt, text in details_by_attempt(folder.error(number)).items():
                 last_frame = max(0, text.rfind('\n  File "'))
                 record.traceback = (text[:last_frame], text[last_frame:]) if text else ()

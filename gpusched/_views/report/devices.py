@@ -32,7 +32,7 @@ def _time_axis(timeline: Timeline) -> tuple[Figure, float]:
 
 
 def _lanes(timeline: Timeline) -> dict[str, list[Span]]:
-    """By GPU, then by CPU slot. A GPU that never had a trial has its lane too."""
+    """The attempts of each GPU, even an unused one, and then those of each CPU slot."""
     gpus = timeline.run.gpus
     lanes: dict[str, list[Span]] = {
         uuid: []
@@ -49,7 +49,7 @@ def _lanes(timeline: Timeline) -> dict[str, list[Span]]:
 
 
 def _tracks(spans: Sequence[Span]) -> list[int]:
-    """Trials that shared a GPU lie side by side within its lane."""
+    """A track within the lane for each attempt, so that those that shared a GPU do not overlap."""
     free_from: list[float] = []
     tracks = []
     for span in spans:
@@ -127,7 +127,7 @@ def gpu_readings(timeline: Timeline) -> list[Figure]:
 def _samples(
     timeline: Timeline, title: str, by_gpu: dict[str, Series], unit_name: str, scale: float
 ) -> Figure:
-    """A long run's samples are averaged in groups."""
+    """Plots a reading with a line for each GPU. A long run's samples are averaged in groups."""
     (x_axis, unit), gpus = _time_axis(timeline), timeline.run.gpus
     data = []
     for uuid, series in sorted(by_gpu.items(), key=lambda item: gpus[item[0]].index):

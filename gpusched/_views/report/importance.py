@@ -27,7 +27,7 @@ class Parameter:
     numbers: dict[int, float]  # by trial
 
     def place_of(self, trial: int) -> float:
-        """From 0 to 1, on the parameter's own scale. Each choice or step has the same room."""
+        """A trial's value from 0 to 1, on the parameter's scale. Each choice has equal room."""
         span, number = self.range, self.numbers[trial]
         if span.low is None or span.high is None:
             return (number + 0.5) / len(span.choices)
@@ -38,7 +38,7 @@ class Parameter:
 
 
 def parameter_of(name: str, trials: Sequence[TrialSummary], known: Range | None) -> Parameter:
-    """The range is widened to the values: one may be enqueued, and old logs have no ranges."""
+    """Collects a parameter's values, and widens its range to hold those that were enqueued."""
     values = {trial.number: trial.params[name] for trial in trials if name in trial.params}
     if (known and known.choices) or not all(map(is_number, values.values())):
         choices = {repr(c): c for c in [*(known.choices if known else ()), *values.values()]}
