@@ -177,13 +177,6 @@ def backend_of(storage: object) -> Any:
     return getattr(storage, "_backend", storage)
 
 
-def is_plain_database(storage: object) -> bool:
-    """Optuna's own classes, with no subclass that could do more."""
-    from optuna.storages import RDBStorage, _CachedStorage
-
-    return type(storage) is _CachedStorage and type(backend_of(storage)) is RDBStorage
-
-
 def journal_path(storage: object) -> str | None:
     return getattr(backend_of(storage), "_file_path", None)
 
@@ -193,11 +186,6 @@ def database_models() -> Any:
     from optuna.storages._rdb import models
 
     return models
-
-
-def database_holds_utc() -> bool:
-    """From Optuna 5 on."""
-    return hasattr(database_models().TrialModel, "_datetime_start_utc")
 
 
 def has_heartbeats(storage: BaseStorage) -> bool:

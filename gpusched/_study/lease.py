@@ -16,6 +16,7 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial
 
+from gpusched._record import processes
 from gpusched._record.recorder import Recorder
 from gpusched._study import compat, system_attrs
 from gpusched._study.planning import Budget, Plan
@@ -108,7 +109,7 @@ class Lease:
         self.is_announced = False
         self._seconds, self._among_others = seconds, among_others
         self._id, self._real = compat.study_id(study), real_storage(study)
-        self._facts = system_attrs.process_mark() | {"lease": seconds}
+        self._facts = processes.process_mark() | {"lease": seconds}
         self._silences, self._judging = Silences(seconds), threading.Lock()
         self._leaving = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="gpusched-lease", daemon=True)
@@ -129,7 +130,7 @@ class Lease:
     def admit_to_sqlite(self, recorder: Recorder, has_total: bool) -> None:
         with self.exclusive():
             for node, beat in self.beats().items():
-                if system_attrs.process_is_dead(beat):
+                if processes.process_is_dead(beat):
                     self.revoke(node)
             self.coordinator().check_sqlite(recorder, has_total)
             self._renew(admitted=True)
@@ -141,7 +142,7 @@ class Lease:
 
     def is_dead(self, node: str, latest: Beat) -> bool:
         with self._judging:
-            return self._silences.has_expired(node, latest) or system_attrs.process_is_dead(latest)
+            return self._silences.has_expired(node, latest) or processes.process_is_dead(latest)
 
     def dead_among(self, nodes: set[str]) -> set[str]:
         """The storage is asked only about those that were silent when it was last read."""
@@ -212,7 +213,7 @@ class Lease:
     def _meet(self, beats: dict[str, Beat]) -> None:
         new = beats.keys() - self.met - {self.node}
         self.met |= {
-            node for node in new if beats[node] and not system_attrs.process_is_dead(beats[node])
+            node for node in new if beats[node] and not processes.process_is_dead(beats[node])
         }
 
     def _observe(self, beats: dict[str, Beat], passed: float) -> None:

@@ -33,7 +33,6 @@ from gpusched._study.reports import Reports
 from gpusched._study.requests import Requests
 from gpusched._study.starter import Starter, StoredStarter, reseed_apart
 from gpusched._study.storage.mirror import Mirror
-from gpusched._study.storage.opening import quickest
 from gpusched._study.storage.proxy import (
     RetryingStorage,
     StorageProxy,
@@ -70,7 +69,7 @@ class StudySource:
         self._store = TrialStore(study, recorder)
         self._reports = Reports(study, recorder)
         self._requests = Requests(study, recorder, self._reports)
-        self._retrying = RetryingStorage(quickest(study), recorder)
+        self._retrying = RetryingStorage(compat.storage_of(study), recorder)
         self._mirror: Mirror | None = None
         self._among_others = among_others
         self._lease: Lease | None = None  # only in a study that other processes can reach

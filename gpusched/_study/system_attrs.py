@@ -2,18 +2,13 @@
 
 import hashlib
 import os
-import socket
-from collections.abc import Mapping
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
 from gpusched._record.folder import RunFolder
+from gpusched._record.processes import can_see_process, process_is_dead, process_mark
 from gpusched._record.trial_summary import UNFINISHED_CAUSES
-from gpusched._worker.procfs import start_time
 
 OWNER = "gpusched:owner"
 CAUSE = "gpusched:cause"
@@ -28,25 +23,6 @@ CLAIM = "gpusched:claim:"  # followed by the name of a node that is taking it fr
 # On the study, each followed by a node's name.
 LEASE = "gpusched:lease:"
 TURN = "gpusched:turn:"
-
-
-@cache
-def _machine() -> str:
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return socket.gethostname()
-
-
-def _pid_space() -> str:
-    """Equal only where a pid means the same process: one boot of one machine, one container."""
-    with suppress(OSError):
-        return f"{_machine()} {os.readlink('/proc/self/ns/pid')}"
-    return socket.gethostname()
-
-
-def process_mark() -> dict[str, Any]:
-    pid, host = os.getpid(), socket.gethostname()
-    return {"space": _pid_space(), "pid": pid, "since": start_time(pid), "host": host}
 
 
 def owner_mark(run_id: str, folder: RunFolder, seeds: dict[str, int]) -> dict[str, Any]:
@@ -93,29 +69,8 @@ def is_from_another_process(trial: FrozenTrial) -> bool:
     return bool(owner) and not (owner["pid"] == os.getpid() and can_see_process(owner))
 
 
-def is_this_machine(mark: Mapping[str, Any]) -> bool:
-    return bool(mark["space"].split()[0] == _machine())
-
-
-def can_see_process(mark: Mapping[str, Any]) -> bool:
-    return mark.get("space") == _pid_space()
-
-
 def owner_is_dead(trial: FrozenTrial) -> bool:
     return process_is_dead(owner_of(trial))
-
-
-def process_is_dead(mark: Mapping[str, Any] | None) -> bool:
-    """True only where that is certain."""
-    if not mark or not can_see_process(mark):
-        return False
-    if os.path.exists(f"/proc/{mark['pid']}"):
-        return bool(start_time(mark["pid"]) != mark["since"])
-    try:
-        os.kill(mark["pid"], 0)  # /proc may hide other users' processes; this sends nothing
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
 
 
 def was_cut_short(trial: FrozenTrial) -> bool:

@@ -22,10 +22,8 @@ _MEMORY_FILES = [
 
 
 class Stat(NamedTuple):
-    is_zombie: bool
     parent: int
     ticks: int  # of CPU time, with that of the children it has waited for
-    start_time: str
     rss: int
 
 
@@ -36,13 +34,7 @@ def read_stat(pid: int) -> Stat | None:
         ticks, rss = sum(map(int, fields[11:15])), int(fields[21]) * _PAGE
     except (OSError, IndexError):
         return None
-    return Stat(fields[0] in (b"Z", b"X"), int(fields[1]), ticks, fields[19].decode(), rss)
-
-
-def start_time(pid: int) -> str | None:
-    """Tells a live process from a later one with its pid. None if it is gone or a zombie."""
-    stat = read_stat(pid)
-    return stat.start_time if stat and not stat.is_zombie else None
+    return Stat(int(fields[1]), ticks, rss)
 
 
 def _cgroups(controller: str, *, ancestors: bool = True) -> Iterator[Path]:

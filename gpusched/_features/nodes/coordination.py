@@ -7,6 +7,7 @@ from collections.abc import Callable
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Notice
 from gpusched._model.outcome import Supply
+from gpusched._record import processes
 from gpusched._record.recorder import Recorder
 from gpusched._study import system_attrs
 from gpusched._study.exhaustive import grid_size, is_exhaustive, supply
@@ -57,7 +58,7 @@ class NodeCoordinator(Coordinator):
         for node, beat in self._lease.beats().items():
             if node == self._lease.node or not beat or not beat.get("admitted"):
                 continue
-            is_barred = has_total or not system_attrs.is_this_machine(beat)
+            is_barred = has_total or not processes.is_this_machine(beat)
             if is_barred and self._is_alive(node, beat, recorder):
                 raise SetupError(
                     f"A run on {beat['host']} (process {beat['pid']}) is working on this study, "
@@ -70,7 +71,7 @@ class NodeCoordinator(Coordinator):
     def _is_alive(self, node: str, first: Beat, recorder: Recorder) -> bool:
         lease, latest = self._lease, first
         while latest and not lease.is_dead(node, latest):
-            if latest != first or system_attrs.can_see_process(latest):
+            if latest != first or processes.can_see_process(latest):
                 return True
             text = f"Waiting to hear whether the run on {latest['host']} is still alive."
             recorder.write(Notice(text))

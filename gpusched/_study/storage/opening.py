@@ -10,7 +10,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, TypeVar
 from urllib.parse import urlsplit
 
 import optuna
@@ -19,8 +19,6 @@ from optuna.storages.journal import JournalFileBackend, JournalFileSymlinkLock
 
 from gpusched._model.errors import SetupError, one_line
 from gpusched._model.text import Secrets
-from gpusched._study import compat
-from gpusched._study.storage.proxy import storage_url
 from gpusched._study.system_attrs import counted_trials
 
 T = TypeVar("T")
@@ -63,16 +61,6 @@ def open_storage(place: str) -> BaseStorage:
             error = error.__cause__
         message = f"The storage {place} cannot be opened: {one_line(error)}"
         raise SetupError(Secrets({"url": place}).hide(message)) from None
-
-
-def quickest(study: optuna.Study) -> BaseStorage:
-    """The study's storage, or something quicker that does the same."""
-    storage = compat.storage_of(study)
-    if not (storage_url(storage) or "").startswith("postgresql"):
-        return storage
-    from gpusched._study.storage.postgres import with_shortcuts  # it loads SQLAlchemy
-
-    return cast(BaseStorage, with_shortcuts(storage, compat.study_id(study)))
 
 
 def despite_races(open_database: Callable[[], T]) -> T:

@@ -19,7 +19,8 @@ from typing import NoReturn
 from gpusched._model.errors import one_line
 from gpusched._model.messages import Ended, Fork, Launch, Message, Preload, Preloaded
 from gpusched._model.text import known_secrets
-from gpusched._worker import process_tree, procfs
+from gpusched._record.processes import start_time
+from gpusched._worker import process_tree
 from gpusched._worker.client import Wire
 from gpusched._worker.environ import noting_reads_of_trial_variables
 from gpusched._worker.process_tree import DUMP_SIGNAL
@@ -40,7 +41,7 @@ class Template:
         self._inherited = inherited
         self._attempt = attempt
         self._scheduler = os.getppid()
-        self._scheduler_started = procfs.start_time(self._scheduler)
+        self._scheduler_started = start_time(self._scheduler)
         self._threads = ThreadLimit()
         self._preforked: PreforkedTrial | None = None
         self._secrets = known_secrets()
@@ -64,7 +65,7 @@ class Template:
 
     def _scheduler_lives(self) -> bool:
         """The pipe alone cannot tell: a child that the user's script forked may hold it open."""
-        return procfs.start_time(self._scheduler) == self._scheduler_started
+        return start_time(self._scheduler) == self._scheduler_started
 
     def _next_order(self) -> Message:
         descriptor = self._wire.socket.fileno()
@@ -145,7 +146,7 @@ class Template:
 
     def _take_preforked(self) -> PreforkedTrial:
         preforked, self._preforked = self._preforked, None
-        if preforked and procfs.start_time(preforked.pid) is None:  # it was killed
+        if preforked and start_time(preforked.pid) is None:  # it was killed
             preforked.close()
             preforked = None
         return preforked or PreforkedTrial(self._become_trial)
