@@ -101,6 +101,7 @@ class Execution:
         if self.position.is_done:
             self._state.next_call = self.position.call + 1
             return
+        self._session.before_trials()
         self._settings = self._search.settings = self._with_recorded_budget(self.position)
         earlier = self.position.earlier
         self._seeds = earlier.started.seeds if earlier else run_seeds(self._settings.seed)

@@ -108,6 +108,7 @@ def _prepare(search: Search) -> Execution | None:
     """None if there is nothing to run."""
     session = current_session()
     session.calls += 1
+    session.before_call()
     session.adjust(search)
     break_ties_in_database(search.work.study)
     if session.takes_over(search):
@@ -116,6 +117,7 @@ def _prepare(search: Search) -> Execution | None:
     execution = Execution(search, session)
     if execution.position.is_done:
         execution.close()
+        session.after_call(search)
         return None
     return execution
 
@@ -128,3 +130,4 @@ def run_search(search: Search, is_enough: Callable[[], bool] | None = None) -> N
         with closing(execution), stopping_on_signals(execution, own_loop=True):
             serve_study(execution, lambda: None)
         raise_ending(execution)
+        current_session().after_call(search)

@@ -1,5 +1,6 @@
 """What outlasts one `optimize` call: which folder each study has, and how the program was run."""
 
+import atexit
 import os
 import sys
 import threading
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from gpusched._api.folders import recent_folders
@@ -16,12 +17,16 @@ from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation, Notice
 from gpusched._model.settings import BUDGET, Settings
 from gpusched._model.text import known_secrets
+from gpusched._record import script_state
 from gpusched._record.folder import RunFolder, new_folder
 from gpusched._record.recorder import Recorder
 from gpusched._record.summary import RunSummary
 from gpusched._study import compat
 from gpusched._views.console import say
 from gpusched._worker.modules import is_library_file
+
+if TYPE_CHECKING:
+    from gpusched._api.file_backup import FileBackup
 
 AUTO_NAME = "no-name-"
 _MOST_REFUSALS = 20  # after which the script is in a loop that catches even SystemExit
@@ -86,6 +91,7 @@ class Session:
     serving: set[int] = field(default_factory=set)  # the threads that run a study's callbacks
     # Called when nothing can refuse an `optimize` call any more.
     on_started: Callable[[RunFolder], None] = lambda folder: None
+    file_backup: "FileBackup | None" = None
     tried: int = 0
     succeeded: int = 0
     # By storage and id, since integrations wrap one study in several objects.
@@ -95,6 +101,7 @@ class Session:
     _studies: int = 0
     _recorders: list[Recorder] = field(default_factory=list)  # of the calls that are under way
     _last_folder: RunFolder | None = None
+    _script_folder: RunFolder | None = None  # of the script's first study
     _unrecorded: list[Notice] = field(default_factory=list)
 
     raises_if_all_fail = True
@@ -113,6 +120,7 @@ class Session:
         self._recorders.append(recorder)
         self._last_folder = recorder.folder
         try:
+            self._record_script_start(recorder.folder)
             self._record_warnings(recorder)
             yield
         finally:
@@ -208,6 +216,47 @@ class Session:
 
     def is_serving(self) -> bool:
         return threading.get_ident() in self.serving
+
+    def back_up_files(self, folder: RunFolder, runs: list[RunSummary]) -> None:
+        """What the script removes or overwrites from now on comes back at its next call."""
+        from gpusched._api.file_backup import FileBackup, protects_files
+
+        if protects_files():
+            self.file_backup = self.file_backup or FileBackup(folder, runs)
+            self.file_backup.start()
+
+    def before_call(self) -> None:
+        if self.file_backup:
+            with self.noting_refusal():
+                self.file_backup.restore()
+
+    def before_trials(self) -> None:
+        if self.file_backup:
+            self.file_backup.stop()
+
+    def after_call(self, search: Any) -> None:
+        """A script that resumes by the keyword repeats what it did between its calls."""
+        if search.settings.resume and self.invocation():
+            state = self.state_of(search.work.study, search.settings)
+            if (state.next_call or 0) < len((run := state.folder.summary()).calls):
+                self.back_up_files(state.folder, [run])
+
+    def record_script_end(self) -> None:
+        if self._script_folder:
+            script_state.write(self._script_folder, has_ended=True)
+
+    def _record_script_start(self, folder: RunFolder) -> None:
+        if self._script_folder or not (typed := self.invocation()):
+            return
+        if typed.command in ("run", "library"):
+            self._script_folder = folder
+            script_state.write(folder, has_ended=False)
+        if typed.command == "library":
+            atexit.register(self._at_exit, os.getpid())
+
+    def _at_exit(self, pid: int) -> None:
+        if os.getpid() == pid and not hasattr(sys, "last_value"):  # an uncaught error sets that
+            self.record_script_end()
 
     def adjust(self, search: Any) -> None:
         """The last word on a call's settings."""

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,8 +27,11 @@ from gpusched._model.settings import (
     parse_study_flags,
 )
 from gpusched._model.text import known_secrets
+from gpusched._record import script_state
 from gpusched._record.folder import RunFolder, new_folder
 from gpusched._record.sources import named_in
+from gpusched._record.summary import RunSummary
+from gpusched._script.ending import why_nothing_is_left
 from gpusched._views.console import say
 from gpusched._worker.ranks.reentry import ADVICE
 from gpusched._worker.tracebacks import users_traceback
@@ -58,6 +62,7 @@ class CommandSession(Session):
             self.flags["private"] = self.settings.private
         self.root = RunFolder(self.settings.run_dir) if self.settings.run_dir else None
         self._invocation = invocation
+        self._ends_at_last_call = False
         self.changed_budget = self._budget_changed_since_start()
 
     def resume_if_begun(self, root: RunFolder) -> None:
@@ -90,6 +95,54 @@ class CommandSession(Session):
         return Invocation(
             typed.command, typed.cwd, typed.script, typed.module, hide(typed.args), flags
         )
+
+    @cached_property
+    def recorded_runs(self) -> list[RunSummary]:
+        """One for each study of the program, as it stood before this start."""
+        root = self.root if self.settings.resume else None
+        return [folder.summary() for folder in [root, *root.later_studies()]] if root else []
+
+    @property
+    def catching_up(self) -> bool:
+        """Whether a resumed script has yet to reach the call at which it stopped."""
+        return self.calls < sum(len(run.calls) for run in self.recorded_runs)
+
+    def begin_script(self) -> None:
+        """Raises ProgramOver if a resume has nothing left to run."""
+        if not (self.root and self.catching_up):
+            return
+        if not (self.more or self.root.is_shared):
+            changed = {name: None for name in BUDGET if name not in self.changed_budget}
+            asked = dataclasses.replace(self.settings, **changed)  # type: ignore[arg-type]
+            has_ended = script_state.has_ended(self.root)
+            if reason := why_nothing_is_left(self.recorded_runs, has_ended, asked):
+                self._ends_at_last_call = True
+                if not self._thins_checkpoints:
+                    say([reason])
+                    raise ProgramOver(0)
+        self.back_up_files(self.root, self.recorded_runs)
+
+    def after_call(self, search: Any) -> None:
+        if self.catching_up and self.file_backup:
+            self.file_backup.start()
+        elif self._ends_at_last_call and not self.catching_up:
+            self.record_script_end()
+            raise ProgramOver(0)
+
+    def end_script(self) -> None:
+        """The script has run to its end."""
+        if not (self.pending_stop or self.refused or self.catching_up):
+            self.record_script_end()
+
+    def restore_storages(self) -> None:
+        """Undoes a resumed script's removal of its database or journal, which it now opens."""
+        if self.file_backup:
+            self.file_backup.restore_storages()
+
+    @property
+    def _thins_checkpoints(self) -> bool:
+        first = self.recorded_runs[0].invocation
+        return self.flags.get("keep_checkpoints") != (first and first.flags.get("keep_checkpoints"))
 
     def show_gpus(self) -> None:
         """Just before the script runs."""
@@ -127,8 +180,8 @@ class CommandSession(Session):
         return study_keywords
 
 
-class ReplayOver(BaseException):
-    """Ends the script where the trial has run. Not an Exception, which the script might catch."""
+class ProgramOver(BaseException):
+    """Ends the script from inside a call. It is no Exception, which the script might catch."""
 
     def __init__(self, status: int) -> None:
         self.status = status
@@ -139,7 +192,7 @@ def run_and_exit(program: Callable[[], None], session: Session) -> NoReturn:
     status: int | str | None = 0
     try:
         program()
-    except ReplayOver as over:
+    except ProgramOver as over:
         status = over.status
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT

@@ -51,16 +51,8 @@ class Interception:
         self._numbers: dict[tuple[object, object], int] = {}  # by the script's storage and name
         self._additions: Any = None
         self._turn = threading.Lock()
-        root = session.root if session.settings.resume else None
-        recorded = [f.summary() for f in [root, *root.later_studies()]] if root else []
-        self._recorded_calls = sum(len(run.calls) for run in recorded)
-        starts = [run.calls[0].started for run in recorded if run.calls]
+        starts = [run.calls[0].started for run in session.recorded_runs if run.calls]
         self._stored_names = [start.study_name for start in starts if start.storage]
-
-    @property
-    def catching_up(self) -> bool:
-        """Whether a resumed script has yet to reach the call at which it stopped."""
-        return self._session.calls < self._recorded_calls
 
     def install(self, optuna: Any) -> None:
         gc.freeze()  # the libraries' objects: leaving them out saves a tenth of a second at exit
@@ -104,6 +96,7 @@ class Interception:
     def _open_database(self, original: Any, *args: Any, **kwargs: Any) -> None:
         from gpusched._study.storage.opening import despite_races
 
+        self._session.restore_storages()
         despite_races(lambda: original(*args, **kwargs))
 
     def _ask(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +107,7 @@ class Interception:
         from gpusched._study.quiet import quiet_optuna
 
         keywords = self._with_flags(keywords, "create_study")
-        if self.catching_up and keywords.get("storage") is not None:
+        if self._session.catching_up and keywords.get("storage") is not None:
             keywords |= {"study_name": self._recorded_name(keywords), "load_if_exists": True}
         keywords = self._session.redirected(keywords)
         # Optuna logs the name that it makes up, which only a stored study is known by.
@@ -130,6 +123,7 @@ class Interception:
     def _with_flags(self, keywords: dict[str, Any], call: str) -> dict[str, Any]:
         from gpusched._study.factory import study_arguments
 
+        self._session.restore_storages()
         overrides = study_arguments(self._session.study_flags)
         if "study_name" in overrides and (number := self._number_of(keywords)) > 1:
             overrides["study_name"] += f"-{number}"
@@ -173,7 +167,7 @@ class Interception:
 
     def _delete_study(self, original: Any, keywords: dict[str, Any]) -> None:
         self._numbers.pop(_stored_as(keywords), None)
-        if not self.catching_up:
+        if not self._session.catching_up:
             original(**keywords)
 
     def _add_trial(self, original: Any, study: Any, trial: Any) -> None:
@@ -182,7 +176,7 @@ class Interception:
 
         settings, in_memory = self._session.settings, is_in_memory(compat.storage_of(study))
         is_new = in_memory and not self._session.knows(study)
-        if not is_new and self.catching_up:
+        if not is_new and self._session.catching_up:
             if not in_memory:  # its later trials are not restored yet
                 for lost in never_queued([trial], study.get_trials(deepcopy=False)):
                     self._session.warn(left_out_warning(lost))

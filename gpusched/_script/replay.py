@@ -19,7 +19,7 @@ from gpusched._model.events import Invocation, Suggested
 from gpusched._placement.policy import Grant
 from gpusched._record.eventlog import EventReader
 from gpusched._record.folder import RunFolder
-from gpusched._script.command_session import ReplayOver
+from gpusched._script.command_session import ProgramOver
 from gpusched._script.rerun import RerunSession
 from gpusched._views.console import say
 from gpusched._views.lines import bracketed, show_values
@@ -88,10 +88,10 @@ class ReplaySession(RerunSession):
             shutil.rmtree(scratch, ignore_errors=True)
         if outcome.state == "FAIL":
             say([outcome.details.rstrip(), f"Trial {number} failed: {outcome.message}"])
-            raise ReplayOver(1)
+            raise ProgramOver(1)
         result = f"finished: {show_values(outcome.values)}" if outcome.values else "was pruned"
         say([f"Trial {number} {result}"])
-        raise ReplayOver(0)
+        raise ProgramOver(0)
 
     @staticmethod
     def _debugged(objective: Any) -> Any:

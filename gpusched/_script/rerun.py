@@ -32,6 +32,12 @@ class RerunSession(CommandSession, ABC):
             self._folder = folder.nodes()[trial.node]
             self.root = RunFolder(root.path, self._folder.node)
 
+    def begin_script(self) -> None:
+        """It runs the script whether or not that had ended."""
+
+    def end_script(self) -> None:
+        """The search's record stays as it is."""
+
     def redirected(self, study_keywords: dict[str, Any]) -> dict[str, Any]:
         """Without the run's own trials, or a script that counts them would skip its search."""
         from gpusched._study.replay_copies import MemoryCopy

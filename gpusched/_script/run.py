@@ -48,27 +48,34 @@ def run_script(typed: Invocation, session: CommandSession) -> None:
     watch_imports(lambda path: session.provenance.note_loading([path]))
     compiled = code()
     session.provenance.note_loading([str(main.__file__)])
+    session.begin_script()
     try:
         exec(compiled, vars(main))
     except SystemExit as ending:
         if ending.code or session.pending_stop or session.interrupted_by:
             raise
-        if optuna.catching_up and not session.shown and _is_unfinished(session):
+        if session.catching_up and not session.shown and _is_unfinished(session):
             raise RunFailed(_NOT_CAUGHT_UP) from None
         if not (session.calls or optuna.said or {"-h", "--help"} & set(typed.args)):
             session.warn(_ASK_AND_TELL if optuna.asked else _CALL_NOT_MADE)
+        session.end_script()
         raise
     optuna.announces = False
-    if session.pending_stop or session.refused or (session.calls and not optuna.catching_up):
+    _after_script(main, session, optuna)
+    session.end_script()
+
+
+def _after_script(main: ModuleType, session: CommandSession, optuna: Interception) -> None:
+    if session.pending_stop or session.refused or (session.calls and not session.catching_up):
         return
     script = optimize_calls.parse(str(main.__file__))
     own_calls = optimize_calls.find(script)
-    if optuna.catching_up and (own_calls or session.calls):
+    if session.catching_up and (own_calls or session.calls):
         if not (
             own_calls and all(map(optimize_calls.is_plain, own_calls)) and hasattr(main, "study")
         ):
             raise RunFailed(_NOT_CAUGHT_UP)
-        while optuna.catching_up:  # it took the trials that were cut short for done
+        while session.catching_up:  # it took the trials that were cut short for done
             _optimize_objective(main, session)
     elif optuna.asked and not optuna.said:
         session.warn(_ASK_AND_TELL)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gpusched._model.interpreter import python_command
+from gpusched._tracing.calls import open_memories
 from gpusched._tracing.notifications import answer_next, install_listener
 from gpusched._tracing.rewriting import REQUEST_MARK
 from gpusched._tracing.seccomp import trace_path_calls
@@ -39,9 +40,9 @@ def trace(view: View) -> None:
 
 def listen(view: View) -> None:
     """As `trace`, without ptrace and for life. The view may refuse or skip a call, not move it."""
-    with _start_helper(view, _LISTEN) as channel:
+    with _start_helper(view, _LISTEN) as channel, open("/proc/self/mem", "rb") as memory:
         listener = install_listener(with_temporary=True)
-        socket.send_fds(channel, [b"!"], [listener])
+        socket.send_fds(channel, [b"!"], [listener, memory.fileno()])
         os.close(listener)
 
 
@@ -117,14 +118,10 @@ def _serve_listener(channel: socket.socket, pid: int, view: View) -> None:
             view.on_unreadable()
         return bool(uses and view.prepare(uses) is None)
 
-    try:
-        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
-    except OSError:
-        channel.sendall(b"one process may not read another's memory here\n")
-        return
     channel.sendall(b"\n")
     os.dup2(1, 2)  # it lives as long as any daemon of the script's, and must hold no pipe open
-    for listener in socket.recv_fds(channel, 1, 1)[1]:
+    if descriptors := socket.recv_fds(channel, 1, 2)[1]:
+        listener, open_memories[pid] = descriptors
         while answer_next(listener, on_uses):
             pass
         view.close()

@@ -22,16 +22,27 @@ UNIX_FAMILY = struct.pack("H", socket.AF_UNIX)
 IN_ROOT = 0x10  # a limit of openat2: its folder stands for /
 _PATH_MAX = 4096
 
+# By pid, what processes have opened themselves. Where Yama forbids ptrace, no other process can.
+open_memories: dict[int, int] = {}
+
 
 def read_memory(task: int, address: int, size: int) -> bytes:
     """Empty for a bad address. Raises PermissionError if the process may not be read."""
+    for pid, memory in open_memories.items():
+        if os.path.exists(f"/proc/{pid}/task/{task}") and (data := _read(memory, address, size)):
+            return data
     memory = os.open(f"/proc/{task}/mem", os.O_RDONLY)
+    try:
+        return _read(memory, address, size)
+    finally:
+        os.close(memory)
+
+
+def _read(memory: int, address: int, size: int) -> bytes:
     try:
         return os.pread(memory, size, address)
     except (OSError, OverflowError):
         return b""
-    finally:
-        os.close(memory)
 
 
 def write_memory(task: int, address: int, data: bytes) -> None:
