@@ -10,8 +10,9 @@ Rows = Mapping[str, tuple[str, str]]  # a line of the help, by the flag or comma
 
 # An option or a command that is in no group is shown under a last heading.
 _OPTIONS = {
-    "Everyday options": "-p --metric --space --top --seeds --objective --trials --timeout --gpus "
-    "--cpu-slots --per-gpu --trial-timeout --rerun-failed --pdb --detach --dir --json",
+    "Everyday options": "-p --metric --space --top --trial --seeds --objective --trials --timeout "
+    "--gpus --cpu-slots --per-gpu --trial-timeout --rerun-failed --pdb --detach --dir "
+    "--project --json",
     "The study": "--direction --sampler --pruner --early-stop --seed --storage --study-name "
     "--total-trials",
     "GPUs": "--gpu-memory --gpus-per-trial --ddp --total-steps --gpu-ids --use-busy-gpus "
@@ -25,7 +26,7 @@ _OPTIONS = {
 _COMMANDS = {
     "Start": "run sweep queue resume",
     "Watch and steer": "list status logs control",
-    "Use the results": "best report compare confirm replay clean",
+    "Use the results": "best report compare confirm retrain replay clean",
     "Check the machine": "doctor",
 }
 _EXAMPLES = {

@@ -21,6 +21,8 @@ TrialArgument = Annotated[
     str, typer.Argument(metavar="TRIAL", help="The trial's number, or the word best.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+_PROJECT_HELP = "Where the run's working folder is now, if it cannot be found after a move."
+PROJECT = {"project": Option(str, "--project", "DIR", _PROJECT_HELP)}
 
 
 def _parameter(name: str, row: Option) -> inspect.Parameter:

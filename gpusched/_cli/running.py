@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpusched._cli.help import GroupedHelp
-from gpusched._cli.options import Command, FolderArgument, TrialArgument, with_options
+from gpusched._cli.options import PROJECT, Command, FolderArgument, TrialArgument, with_options
 from gpusched._features.commands.cli import NewParameters, NewSpace, change_space, queue, sweep
-from gpusched._features.confirm.cli import confirm_command
+from gpusched._features.confirm.cli import repeating_commands, resume_repeats
 from gpusched._features.slurm.flags import SLURM_OPTIONS
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
@@ -30,9 +30,9 @@ def register(app: typer.Typer) -> None:
         with_options(_starting(run), every),
         with_options(_starting(sweep), every),
         with_options(_starting(queue), here, {"n_trials", "total_trials", "prune_on", "seed"}),
-        with_options(resume, here | SLURM_OPTIONS, {"run_dir", "seed"}),
-        with_options(replay, {name: RUN_OPTIONS[name] for name in ("gpus", "cpu_slots")}),
-        confirm_command(_run_program),
+        with_options(resume, here | SLURM_OPTIONS | PROJECT, {"run_dir", "seed"}),
+        with_options(replay, {name: RUN_OPTIONS[name] for name in ("gpus", "cpu_slots")} | PROJECT),
+        *repeating_commands(_run_program),
     ):
         app.command(cls=GroupedHelp)(command)
     app.command(hidden=True)(node)
@@ -77,21 +77,14 @@ def resume(
     flags: dict[str, Any],
 ) -> None:
     """Continue a run that was stopped, however that happened."""
-    from gpusched._api.folders import find_folder
     from gpusched._api.provenance import refuse_changes_early
-    from gpusched._script.resume import recorded_invocation, root_of
+    from gpusched._script.resume import find_run, recorded_invocation, root_of
 
-    root = root_of(find_folder(folder))
+    root = root_of(find_run(folder, flags.pop("project", None)))
     if parameters or space:
         flags = change_space(root, parameters or (), space, flags)
-    if (first := root.summary().invocation) and first.command == "confirm":
-        from gpusched._features.confirm.session import resume_confirmation
-
-        if "detach" in flags:
-            raise SetupError("A confirmation runs in the foreground, so leave --detach out.")
-        resume_confirmation(
-            root, first.flags | flags | {"rerun_failed": rerun_failed}, _run_program
-        )
+    if (first := root.summary().invocation) and first.command in ("confirm", "retrain"):
+        resume_repeats(root, first, flags | {"rerun_failed": rerun_failed}, _run_program)
     flags, more = split_increments(flags)
     extra = {"run_dir": root.path, "resume": True, "rerun_failed": rerun_failed, "more": more}
     if root.is_shared or "slurm_nodes" in flags:
@@ -99,7 +92,7 @@ def resume(
 
         typed = to_resubmit(root, flags, more)
     else:
-        typed = recorded_invocation(root, flags)
+        typed = recorded_invocation(root, flags, writes_files=True)
     if accept_changes:
         extra["accept_changes"] = True
     else:
@@ -116,13 +109,13 @@ def replay(
     flags: dict[str, Any],
 ) -> None:
     """Run one trial again in the foreground, leaving the study untouched."""
-    from gpusched._api.folders import find_folder, trial_number
+    from gpusched._api.folders import trial_number
     from gpusched._api.provenance import changes_since
     from gpusched._script.command_session import run_and_exit
     from gpusched._script.replay import ReplaySession
-    from gpusched._script.resume import recorded_invocation, root_of
+    from gpusched._script.resume import find_run, recorded_invocation, root_of
 
-    found = find_folder(folder)
+    found = find_run(folder, flags.pop("project", None))
     number = trial_number(trial, found)
     typed = recorded_invocation(root := root_of(found), flags)
     session = ReplaySession(typed, root, found, number, debug)

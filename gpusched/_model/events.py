@@ -14,8 +14,8 @@ from gpusched._model.outcome import Cause, Outcome, State
 FORMAT = 1
 
 # A search ranks its trials by their values. An unranked one is a sweep without a metric. A queue
-# runs a list of jobs. A confirmation repeats the best trials of another run.
-RunKind = Literal["search", "unranked", "queue", "confirmation"]
+# runs a list of jobs. A confirmation or a retraining repeats the best trials of another run.
+RunKind = Literal["search", "unranked", "queue", "confirmation", "retraining"]
 
 
 class Invocation(Struct, frozen=True, omit_defaults=True):
@@ -42,6 +42,15 @@ class Header(Event):
     name: str
     invocation: Invocation | None = None
     study_index: int = 0  # counts the studies of one program
+
+
+class Located(Event):
+    """Where the run folder is. If its project has moved, paths in earlier events move along."""
+
+    folder: str
+    old: str | None = None  # the project's place before and after the move
+    new: str | None = None
+    asked: bool = False  # the user gave the new place, with --project
 
 
 class RunStarted(Event):

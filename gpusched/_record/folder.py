@@ -14,9 +14,9 @@ from gpusched._model.errors import SetupError
 from gpusched._model.events import Event, decode_event
 from gpusched._record import lock
 from gpusched._record.eventlog import EventReader
+from gpusched._record.relocation import RUNS as RUNS
 from gpusched._record.summary import RunSummary, summarize
 
-RUNS = "gpusched-runs"
 FIRST_NODE = "first"  # the name of the node whose log lies in the folder itself
 NODES = "nodes"
 SECRETS = "gpusched-secrets"  # holds what `resume` needs and no other user may read
@@ -27,6 +27,7 @@ _OWN_NAMES = ("events.jsonl", "lock", CONTROL_FILE, "trials", NODES)
 _WRITTEN = (
     *(*_OWN_NAMES, SECRETS, ".gitignore", ".gpusched-*", "study.journal*", "study-[0-9]*"),
     *("detached.log", "job.sh", "job.json", "report.html"),
+    *(".script-state", ".resume-backup", "displaced-files"),
 )
 _SIGNS_OF_NODES = ("nodes/*/lock", "nodes/*/events.jsonl", "nodes/*/job")
 # How the files begin that a run writes first.
@@ -108,7 +109,13 @@ class RunFolder:
         return RunSummary()
 
     def summary(self) -> RunSummary:
-        return summarize(self.read_events(), self.empty_summary())
+        run = summarize(self.read_events(), self.empty_summary())
+        run.locate(self.location)
+        return run
+
+    @property
+    def location(self) -> str:
+        return os.path.abspath(self.path)
 
     def has_log(self) -> bool:
         return self.events.exists()

@@ -55,6 +55,8 @@ class Recorder:
                     return
                 self._said.add(event.text)
                 event.text = self.secrets.hide(event.text)
+            elif isinstance(event, RunStarted):
+                self.write_location()
             elif isinstance(event, RunEnded):  # sources are still expected if no trial started
                 self._warn_of_changes(self._expected, "the results are those of the old version")
             try:
@@ -70,6 +72,11 @@ class Recorder:
             if self._expected and type(event) is AttemptStarted:
                 expected, self._expected = self._expected, {}
                 self.note_sources(expected, event.number)
+
+    def write_location(self) -> None:
+        """Records where the run folder is, if that is new, so that a later move can be followed."""
+        if self.summary.unrecorded_location:
+            self.write(self.summary.unrecorded_location)
 
     def subscribe(self, kinds: Iterable[type[Event]], subscriber: Callable[[Event], None]) -> None:
         """It is called with each later event of these kinds, in the thread that writes it."""

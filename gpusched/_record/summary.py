@@ -3,10 +3,14 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from gpusched._model import events as ev
 from gpusched._model.devices import Gpu
+from gpusched._record.relocation import Move, Project, earlier_folder, script_of
 from gpusched._record.trial_summary import (
     UNFINISHED_CAUSES,
     TrialSummary,
@@ -82,6 +86,9 @@ class RunSummary:
     warnings: dict[str, None] = field(default_factory=dict)  # each once, the oldest first
     space: dict[str, ev.Range] = field(default_factory=dict)  # each spans all that it has had
     objective_names: tuple[str, ...] = ()  # empty unless the study names them
+    location: ev.Located | None = None
+    unrecorded_location: ev.Located | None = None  # found by `locate`, and not yet in the log
+    moves: list[Move] = field(default_factory=list)  # of the project, the earliest first
     last_time: float = 0.0
     pool: set[str] = field(default_factory=set)  # the GPUs that may take a trial
     active: dict[int, TrialSummary] = field(default_factory=dict)  # an attempt is under way
@@ -92,6 +99,9 @@ class RunSummary:
     _cpu_slots_busy: int = 0
 
     def apply(self, event: ev.Event) -> None:
+        if type(event) is ev.Located:  # it is written between runs, so no time has passed
+            self._relocate(event)
+            return
         self._advance_clock(event)
         if type(event) is ev.Reported and (trial := self.trials.get(event.number)):
             trial.step, trial.latest_value = event.step, event.value  # most events are these
@@ -186,6 +196,44 @@ class RunSummary:
                 self.elsewhere = {n: known[n] for n in event.numbers if n in known}
             case _ if self.calls and (number := getattr(event, "number", None)) is not None:
                 self._apply_to_trial(number, event)
+
+    def project(self, folder: Path) -> Project | None:
+        """Says where the program was when the run was last located. `folder` is the run's now."""
+        if not (self.header and (typed := self.invocation)):
+            return None
+        script = script_of(typed)
+        files = [script] if script else [path for path in self.sources if path not in self.inputs]
+        command = self.launches[0].command if self.launches and not self.header.study_index else ()
+        then = Path(self.location.folder) if self.location else None
+        return Project(
+            Path(typed.cwd), list(map(Path, files)), then or earlier_folder(typed, command, folder)
+        )
+
+    def locate(self, folder: str) -> None:
+        """Moves the recorded paths along, if the project has moved with the run folder."""
+        if self.location is None or self.location.folder != folder:
+            project = self.project(Path(folder))
+            if move := project and project.find_move(Path(folder)):
+                self._move(move)
+            self.unrecorded_location = ev.Located(folder, *((move.old, move.new) if move else ()))
+
+    def _relocate(self, event: ev.Located) -> None:
+        is_applied = event is self.unrecorded_location
+        if event.old and event.new and not is_applied:
+            move = Move(event.old, event.new)
+            if event.asked or move not in self.moves[-1:]:  # each node tells of the same move
+                self._move(move)
+        self.location, self.unrecorded_location = event, None
+
+    def _move(self, move: Move) -> None:
+        self.moves.append(move)
+        if self.header and (typed := self.header.invocation):
+            self.header = replace(self.header, invocation=move.invocation(typed))
+        self.sources = {move.path(path): versions for path, versions in self.sources.items()}
+        self.inputs, self.added_jobs = set(map(move.path, self.inputs)), move.texts(self.added_jobs)
+        for call in self.calls:
+            state, jobs = move.texts((call.started.program_state, call.started.jobs))
+            call.started = replace(call.started, program_state=state, jobs=jobs)
 
     def _see_sources(self, event: ev.SourcesSeen) -> None:
         for path, digest in event.files.items():

@@ -1,12 +1,11 @@
 """The command lines of `gpusched confirm` and `gpusched retrain`."""
 
-import os
 import sys
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from gpusched._cli.options import Command, FolderArgument, JsonOption, with_options
+from gpusched._cli.options import PROJECT, Command, FolderArgument, JsonOption, with_options
 from gpusched._features.confirm.flags import SEARCH_ONLY
 from gpusched._model.errors import SetupError
 from gpusched._model.settings import RUN_OPTIONS
@@ -45,7 +44,8 @@ def repeating_commands(run_program: "RunProgram") -> list[Command]:
         from gpusched._record.repeat_plan import Request
 
         request, flags = Request(top, seeds, objective), flags | {"rerun_failed": rerun_failed}
-        ConfirmSession(_find_search(folder), request, flags, as_json).run(run_program)
+        search = _find_search(folder, flags.pop("project", None))
+        ConfirmSession(search, request, flags, as_json).run(run_program)
 
     def retrain(
         words: Annotated[
@@ -65,19 +65,22 @@ def repeating_commands(run_program: "RunProgram") -> list[Command]:
         own = (words or [])[: len(words or ()) - len(arguments)]
         if own[1:]:
             raise SetupError(f"Unexpected argument {own[1]!r}. The program's own go after `--`.")
-        folder = _find_search(own[0] if own else None)
+        folder = _find_search(own[0] if own else None, flags.pop("project", None))
         RetrainSession(folder, trial, seeds, arguments, flags).run(run_program)
 
-    return [with_options(command, RUN_OPTIONS, _LEFT_OUT) for command in (confirm, retrain)]
+    return [
+        with_options(command, RUN_OPTIONS | PROJECT, _LEFT_OUT) for command in (confirm, retrain)
+    ]
 
 
-def _find_search(typed: str | None) -> "RunFolder":
+def _find_search(typed: str | None, project: str | None) -> "RunFolder":
     """Finds the run that was named, or its search if it is a folder of repeats."""
     from gpusched._api.folders import find_folder
     from gpusched._record.repeat_plan import read_plan
+    from gpusched._script.resume import find_run
 
     folder = find_folder(typed)
-    return find_folder(folder.path.parent) if read_plan(folder) else folder
+    return find_run(folder.path.parent if read_plan(folder) else folder.path, project)
 
 
 def resume_repeats(
@@ -87,7 +90,7 @@ def resume_repeats(
     from gpusched._features.confirm.confirming import ConfirmSession
     from gpusched._features.confirm.retraining import RetrainSession
     from gpusched._record.repeat_plan import read_plan
-    from gpusched._script.resume import with_secrets
+    from gpusched._script.resume import with_restored_secrets
 
     if (plan := read_plan(folder)) is None:
         raise SetupError(f"{folder.path} has lost its plan. Run gpusched {first.command} anew.")
@@ -95,14 +98,8 @@ def resume_repeats(
         raise SetupError(f"{first.command} runs in the foreground, so leave --detach out.")
     if given := [RUN_OPTIONS[name].flag for name in SEARCH_ONLY if name in flags]:
         raise SetupError(f"{given[0]} is for a search, and {folder.path} holds repeats.")
-    search, here = _find_search(str(folder.path)), os.getcwd()
-    typed = with_secrets(first, flags)
-    os.chdir(here)
+    search, typed = _find_search(str(folder.path), None), with_restored_secrets(first, flags)
     if first.command == "confirm":
         ConfirmSession(search, plan.request, typed.flags).run(run_program)
     trial, seeds = plan.candidates[0].trial, plan.request.seeds
     RetrainSession(search, trial, seeds, typed.args, typed.flags).run(run_program)
-
-
-def confirm_command(run_program: "RunProgram") -> Command:
-    return repeating_commands(run_program)[0]

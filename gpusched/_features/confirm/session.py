@@ -121,7 +121,7 @@ class RepeatSession(RerunSession):
             del typed.flags[name]
         super().__init__(typed, root, folder, folder.summary(), trial)
         self._typed, self._search_folder, self._request = typed, folder, request
-        self._own_flags = {k: v for k, v in flags.items() if k not in ("rerun_failed", "project")}
+        self._own_flags = {k: v for k, v in flags.items() if k != "rerun_failed"}
         self._direction = self._run.directions[request.objective or 0]
         self._arguments: tuple[str, ...] = ()  # those that follow the program's own
         self._planned: tuple[RunFolder, Plan] | None = None  # once the program is at the call
@@ -289,14 +289,6 @@ class RepeatSession(RerunSession):
         self.changed_budget, self._studies = set(BUDGET), 0
         self.state_of(search.work.study, search.settings).restored = True
         search.work.extensions.append(Repeat(search.runs_commands, DRAWS, TORCH_SEED))
-
-
-def resume_confirmation(folder: RunFolder, flags: dict[str, Any], run: RunProgram) -> NoReturn:
-    from gpusched._features.confirm.cli import resume_repeats
-
-    first = folder.summary().invocation
-    assert first is not None
-    resume_repeats(folder, first, flags, run)
 
 
 def digest_of(arguments: tuple[str, ...]) -> str:

@@ -43,6 +43,7 @@ from gpusched._record.folder import (
 )
 from gpusched._record.stored_secrets import store_secrets
 from gpusched._script.command_session import CommandSession
+from gpusched._script.moved_project import as_submitted_here
 from gpusched._script.program import check_program
 from gpusched._script.resume import recorded_invocation, with_secrets
 from gpusched._views.console import say
@@ -309,19 +310,20 @@ def _remove_made(made: list[Path], folder: RunFolder) -> None:
 def to_resubmit(root: RunFolder, new_flags: dict[str, Any], more: dict[str, Any]) -> Invocation:
     """For `resume`: a run that was submitted to Slurm is submitted again."""
     if spec := job_files.read_spec(root):
-        flags = spec.invocation.flags | spec.slurm_flags
+        typed = replace(spec.invocation, flags=spec.invocation.flags | spec.slurm_flags)
+        flags = (typed := as_submitted_here(root, typed, spec.folder)).flags
         for name in new_flags.keys() & {"sbatch"}:  # where two disagree, sbatch takes the later
             new_flags = new_flags | {name: [*flags.get(name, ()), *new_flags[name]]}
         new_flags = new_flags | _raised(flags, more)
-        return with_secrets(replace(spec.invocation, flags=flags), new_flags)
+        return with_secrets(typed, new_flags)
     if "slurm_nodes" not in new_flags:
-        return recorded_invocation(root, new_flags)
+        return recorded_invocation(root, new_flags, writes_files=True)
     if not (root.is_shared or root.lock_host()):
         raise SetupError(
             f"{root.path} holds a run of one machine, which cannot be resumed with --slurm-nodes. "
             "If its study has a --storage, submit a new run with that and its --study-name."
         )
-    typed = recorded_invocation(root, new_flags)
+    typed = recorded_invocation(root, new_flags, writes_files=True)
     return replace(typed, flags=typed.flags | _raised(typed.flags, more))
 
 
