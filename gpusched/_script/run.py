@@ -24,10 +24,8 @@ _ASK_AND_TELL = (
     "its trials ran in its own process. Put the loop's body in an objective(trial), and call "
     "study.optimize."
 )
-_CALL_NOT_MADE = "nothing ran on the pool. The script did not come to its optimize call."
-_HANDED_ON = (
-    "nothing ran on the pool. The script hands study.optimize to workers of its own. "
-    "Call it once in the main process: gpusched runs the trials in parallel."
+_CALL_NOT_MADE = (
+    "nothing ran on the pool. The script did not come to its optimize call in its main process."
 )
 _NOT_CAUGHT_UP = (
     "The script ended before the optimize call at which the run had stopped, so that call was not "
@@ -45,7 +43,7 @@ def run_script(typed: Invocation, session: CommandSession) -> None:
     on_import("optuna", optuna.install)  # not imported here: the script may set variables first
     _command_line = sys.modules["__main__"]  # its frames still need their globals
     sys.modules["__main__"] = main
-    watch_imports(lambda path: session.provenance.note_loading([path]))
+    watch_imports(session.provenance.note_loading)
     compiled = code()
     session.provenance.note_loading([str(main.__file__)])
     session.begin_script()
@@ -61,32 +59,25 @@ def run_script(typed: Invocation, session: CommandSession) -> None:
         session.end_script()
         raise
     optuna.announces = False
-    _after_script(main, session, optuna)
+    if not (session.pending_stop or session.refused) and (session.catching_up or not session.calls):
+        _after_missing_call(main, session, optuna)
     session.end_script()
 
 
-def _after_script(main: ModuleType, session: CommandSession, optuna: Interception) -> None:
-    if session.pending_stop or session.refused or (session.calls and not session.catching_up):
-        return
-    script = optimize_calls.parse(str(main.__file__))
-    own_calls = optimize_calls.find(script)
-    if session.catching_up and (own_calls or session.calls):
-        if not (
-            own_calls and all(map(optimize_calls.is_plain, own_calls)) and hasattr(main, "study")
-        ):
+def _after_missing_call(main: ModuleType, session: CommandSession, optuna: Interception) -> None:
+    """The script has ended without an `optimize` call, or before the one that is to be resumed."""
+    uses = optimize_calls.find(str(main.__file__))
+    if session.catching_up and (uses or session.calls):
+        if not (uses and all(map(optimize_calls.is_plain, uses)) and hasattr(main, "study")):
             raise RunFailed(_NOT_CAUGHT_UP)
         while session.catching_up:  # it took the trials that were cut short for done
             _optimize_objective(main, session)
-    elif optuna.asked and not optuna.said:
-        session.warn(_ASK_AND_TELL)
-    elif own_calls and not optuna.said:
+    elif optuna.said:
+        return
+    elif optuna.asked or uses:
         # `objective` is not run in its place: the script's study may have another direction.
-        if fault := optimize_calls.why_unreachable(script, own_calls):
-            raise SetupError(f"{_CALL_NOT_MADE} {fault}")
-        session.warn(_CALL_NOT_MADE)
-    elif optimize_calls.hands_optimize_on(script) and not optuna.said:
-        session.warn(_HANDED_ON)
-    elif not optuna.said:
+        session.warn(_ASK_AND_TELL if optuna.asked else _CALL_NOT_MADE)
+    else:
         _optimize_objective(main, session)
 
 

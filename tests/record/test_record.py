@@ -1,6 +1,5 @@
 """What a run says about itself: its best, its warnings, its code, its budget and its ending."""
 
-import ast
 import hashlib
 import json
 import shutil
@@ -14,7 +13,6 @@ from gpusched._model import events as ev
 from gpusched._record import budget
 from gpusched._record.sources import named_in, run_by
 from gpusched._record.summary import CallSummary, summarize
-from gpusched._script.optimize_calls import why_unreachable
 from gpusched._views import lines
 from gpusched._views.feed import LiveSummary
 from gpusched._views.panel import make_panel
@@ -249,22 +247,9 @@ def test_each_spent_limit_is_named(limits, way):
     assert budget.why_none_started(call, 15, True).partition("For more: ")[2] == way
 
 
-@pytest.mark.parametrize(
-    ("ending", "said"),
-    [
-        (
-            "def main():\n    optuna.create_study().optimize(objective)",
-            "Nothing calls main()",
-        ),
-        (
-            "try:\n    optuna.create_study().optimize(objective, timeout='soon')\n"
-            "except Exception:\n    pass",
-            "timeout='soon'",
-        ),
-    ],
-)
-def test_a_script_that_runs_no_trial_exits_with_2(lab, ending, said):
-    assert said in lab.run(PLAIN + ending, *ONE_SLOT, status=2).err
+def test_a_script_that_catches_its_refusal_exits_with_2(lab):
+    ending = "try: optuna.create_study().optimize(objective, timeout='soon')\nexcept: pass"
+    assert "timeout='soon'" in lab.run(PLAIN + ending, *ONE_SLOT, status=2).err
 
 
 @pytest.mark.parametrize(
@@ -317,23 +302,3 @@ def test_a_run_whose_folder_is_removed_prints_its_results(lab):
     said = job.finish(1).err
     assert "was removed" in said and "Best: trial 0, 0.5" in said and "Trial 1 finished" in said
     assert "To resume" not in said and "a view" not in said
-
-
-@pytest.mark.parametrize(
-    ("script", "fault"),
-    [
-        ("def search(): s.optimize()\ndef main(): search()", "Nothing calls main()"),
-        ("def go():\n    s.optimize()\n    if __name__ == '__main__': go()", "Nothing calls go()"),
-        ("def main(): s.optimize()\nif __name__ == '_main_': main()", "The test in line 2"),
-        ("if '__name__' == '__main__': s.optimize()", "The test in line 1"),
-        ("def main(): s.optimize()\nif __name__ == '__main__': main()", None),
-        ("def work(): s.optimize()\npool.submit(work)", None),
-        ("@app.command()\ndef search(): s.optimize()", None),
-        ("if wanted: s.optimize()", None),
-    ],
-)
-def test_a_call_that_can_never_be_reached(script, fault):
-    tree = ast.parse(script)
-    calls = [node for node in ast.walk(tree) if ast.unparse(node) == "s.optimize()"]
-    found = why_unreachable(tree, calls)
-    assert found.startswith(fault) if fault else found is None

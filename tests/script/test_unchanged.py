@@ -287,5 +287,5 @@ def test_a_search_handed_to_other_interpreters_is_not_run_a_second_time(lab):
     study = optuna.create_study(storage="sqlite:///study.db")
     Parallel(2)(delayed(study.optimize)(objective, 1) for _ in range(2))
     """
-    assert "hands study.optimize to workers" in lab.run(source, "--cpu-slots", 1).err
+    assert "in its main process" in lab.run(source, "--cpu-slots", 1).err
     assert len(lab.study(f"sqlite:///{lab.path}/study.db").trials) == 2
