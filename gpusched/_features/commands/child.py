@@ -13,7 +13,8 @@ from typing import Protocol
 
 import psutil
 
-from gpusched._features.commands.queue.job_script import is_companion, is_known_companion
+from gpusched._features.commands.companions import is_companion, is_known_companion
+from gpusched._features.commands.crashes.python_exit import is_in_background
 from gpusched._metrics import logged
 from gpusched._model.assignment import assignment
 from gpusched._model.outcome import STOP_SIGNALS
@@ -44,7 +45,8 @@ class Background:
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self._detaches = any(map(_SETSID.search, arguments))
-        # Or an orphan that has ended before it could be looked at may be any program's daemon.
+        # An orphan may end before it is looked at. It counts as work only if the command asked
+        # for one, since any program may start a daemon.
         self._has_orphans = self._detaches or any(map(_AMPERSAND.search, arguments))
         self._work: set[int] = set()
         self._spared: set[int] = set()
@@ -112,10 +114,8 @@ def _arguments_once_started(child: psutil.Process, deadline: float) -> list[str]
 
 
 def _was_put_in_background(pid: int) -> bool:
-    """POSIX has a script's shell ignore QUIT in what it starts with `&`."""
     with suppress(OSError):
-        if ignored := re.search(rb"SigIgn:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes()):
-            return bool(int(ignored[1], 16) >> (signal.SIGQUIT - 1) & 1)
+        return is_in_background(pid)
     return False
 
 

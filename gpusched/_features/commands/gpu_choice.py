@@ -14,7 +14,7 @@ from gpusched._script.command_session import CommandSession
 
 
 def check_own_gpus(masks: Iterable[tuple[str, str]], session: CommandSession) -> None:
-    """`masks`: each word that `masks_in_command` found, and the command that has it."""
+    """`masks`: each word that `masks_in` found, and the command that has it."""
     commands = dict(masks)
     if not commands:
         return

@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import optuna
+from msgspec import structs
 
 from gpusched._features.commands.child import REPORT_DESCRIPTOR, CannotStart, Child
+from gpusched._features.commands.crashes.verdict import CRASH_SIGNALS, Failure
+from gpusched._features.commands.crashes.watch import watching
 from gpusched._features.commands.sweep.appending import with_arguments
 from gpusched._features.commands.sweep.arguments import Delivery
 from gpusched._features.commands.sweep.command_line import JSON_FILE, TRIAL_FACTS, CommandLine
@@ -28,11 +31,13 @@ from gpusched._metrics.progress import Progress, Unreadable
 from gpusched._metrics.reading import Metric, most_like
 from gpusched._model.assignment import SUSPENDABLE, Assignment, assignment
 from gpusched._model.outcome import Cause, TrialFailure, signal_name
-from gpusched._model.text import Secrets, shorten
-from gpusched._worker import patches
+from gpusched._model.text import known_secrets, shorten
+from gpusched._worker.client import remark
 from gpusched._worker.procfs import oom_kills
 from gpusched._worker.remote import stored_trial
 from gpusched._worker.sources import tell_of_command
+
+_WENT_ON = "The shell went on after this failure. If it does not matter, end its line in `|| true`."
 
 
 class Tracker(Protocol):
@@ -68,7 +73,8 @@ class SweptCommand:
     def with_arguments(self, arguments: Sequence[str]) -> "SweptCommand":
         """Gives the same objective with further arguments at the end of its command."""
         words = with_arguments(self.command_line.words, arguments)
-        return replace(self, command_line=replace(self.command_line, words=words))
+        line = replace(self.command_line, words=words)
+        return replace(self, delivery=replace(self.delivery, command_line=line))
 
     def __call__(self, trial: optuna.Trial) -> list[float]:
         values = {
@@ -87,7 +93,7 @@ class SweptCommand:
         config = self.command_line.nested(values) if plan.gives_config else None
         tracker = self.tracker(progress, self.metrics, config, plan.needs_config, plan.defaults)
         tell_of_command(arguments)
-        run_command(arguments, progress, self.grace, "the command")
+        run_command(arguments, progress, self.grace, "the command", not self.by_exit_status)
         os.environ.pop(SUSPENDABLE, None)  # it has ended, and its last line may be yet to report
         try:
             last_values = progress.finish()
@@ -145,26 +151,50 @@ def _environment(given: Assignment) -> dict[str, str]:
     return defaults | dict(os.environ)
 
 
-def run_command(arguments: Sequence[str], progress: Progress, grace: float, name: str) -> None:
-    """Returns only if the command succeeded."""
+def run_command(
+    arguments: Sequence[str], progress: Progress, grace: float, name: str, is_ranked: bool
+) -> None:
+    """Returns only if the command succeeded, with all the work that its shells have started."""
     given, kills_before = _given(), oom_kills()
-    patches.enable_in_children("commands")
-    try:
-        child = Child(progress, grace, kept=bool(given.address))
-        status = child.run(arguments, _environment(given))
-    except CannotStart as reason:
-        message = f"could not start {arguments[0]}: {reason}"
-        raise _failure("start-failed", message, arguments) from None
-    if status is None:
-        raise optuna.TrialPruned
-    if status in (-signal.SIGKILL, 128 + signal.SIGKILL) and oom_kills() != kills_before:
-        message = f"{name} was killed by the kernel's out-of-memory (OOM) killer"
-        raise _failure("host-oom", message, arguments)
-    if status < 0:
-        raise _failure("signal", f"{name} was killed by {signal_name(-status)}", arguments)
-    if status > 0:
-        message = ": ".join([f"{name} exited with status {status}", *progress.last_lines(1)])
-        raise _failure("exit", message, arguments)
+    with watching() as watch:
+        try:
+            child = Child(progress, grace, kept=bool(given.address))
+            status = child.run(arguments, _environment(given) | watch.variables)
+        except CannotStart as reason:
+            message = f"could not start {arguments[0]}: {reason}"
+            raise _failure("start-failed", message, arguments) from None
+        if status is None:
+            raise optuna.TrialPruned
+        inner = watch.failures(is_ranked)
+    crash = next((failure for failure in inner if failure.counts), None)
+    if status == 0 and not crash:
+        for failure in inner[:1]:
+            text = f"{_quoted(failure)} exited with status {failure.status}, but {name} went on"
+            remark(f"{text} and counts as finished.", topic=f"passed over {failure.command}")
+        return
+    went_on = ""
+    if status == 0 and crash:
+        name, status, went_on = _quoted(crash), crash.status, _WENT_ON
+    killed_by = None if status is None else CRASH_SIGNALS.get(status, max(-status, 0))
+    traceback = known_secrets().hide(crash.traceback) if crash else ""
+    cause: Cause = "signal"
+    if killed_by in (None, signal.SIGKILL) and oom_kills() != kills_before:
+        cause, message = "host-oom", "was killed by the kernel's out-of-memory (OOM) killer"
+    elif killed_by != 0:
+        message = f"was killed by {signal_name(killed_by) if killed_by else 'a signal'}"
+    else:
+        last = traceback.splitlines()[-1:] or ([] if went_on else progress.last_lines(1))
+        cause, message = "exit", ": ".join([f"exited with status {status}", *last])
+    error = _failure(cause, f"{name} {message}", arguments, traceback)
+    details = "\n".join(filter(None, [error.outcome.details, traceback]))
+    error.outcome = structs.replace(
+        error.outcome, details=details, advice=went_on or error.outcome.advice
+    )
+    raise error
+
+
+def _quoted(failure: Failure) -> str:
+    return f"`{shorten(known_secrets().hide(failure.command), 120)}`"
 
 
 def _missing(metric: Metric | None, progress: Progress, tracker: Tracker) -> str:
@@ -182,5 +212,5 @@ def _missing(metric: Metric | None, progress: Progress, tracker: Tracker) -> str
 
 
 def _failure(cause: Cause, message: str, arguments: Sequence[str], said: str = "") -> TrialFailure:
-    command = shlex.join(Secrets(os.environ).hide(list(arguments)))
+    command = shlex.join(known_secrets().hide(list(arguments)))
     return TrialFailure(cause, message, f"Command: {shorten(command, 8000)}", said)

@@ -1,14 +1,12 @@
-"""Where a job ends, what applies to it, and what its script makes of pipes and `&`."""
+"""Where a job ends, and what applies to it."""
 
-import subprocess
-import sys
 
 import pytest
 
 from gpusched import SetupError
-from gpusched._features.commands.gpu_masks import masks_in_command, masks_in_script
+from gpusched._features.commands.gpu_masks import masks_in
 from gpusched._features.commands.queue import jobs as job_files
-from gpusched._features.commands.queue.job_script import guessed_companions, job_script
+from gpusched._features.commands.queue.job_script import guessed_companions
 from gpusched._features.commands.queue.jobs import JobFile, parse_jobs
 
 
@@ -145,53 +143,6 @@ def test_what_would_not_do_what_it_says_is_refused_by_line(text, words):
         parsed(text)
 
 
-FLOOD = f"{sys.executable} -Sc 'while True: print(1)'"
-
-
-@pytest.mark.parametrize(
-    ("text", "status", "output", "notes"),
-    [
-        ("false | cat", 1, "", ["passed"]),
-        ("false 2>&1 | head -n 9", 1, "", ["passed"]),
-        ("false | cat || echo saved", 0, "saved", []),
-        ("yes | head -n 1 && echo on", 0, "y on", []),
-        ("while :; do echo y; done | head -n 1", 0, "y", []),
-        (f"{FLOOD} 2>&1 | head -n 1 && echo on", 0, "1 on", ["cut"]),
-        (f'echo "$({FLOOD} | cat | head -n 1)"', 0, "1", ["cut"]),
-        ("echo a | grep b | cat", 0, "", []),
-        ("cat <<E | cat\na | b &\nE", 0, "a | b &", []),
-        ("case a in a|b) [[ a =~ (a|b) ]] && echo $((1|2)) '|' \\&;; esac", 0, "3 | &", []),
-        ("! false | cat; echo ${A:-a|b} |& cat", 0, "a|b", []),
-        ("for a in false true; do $a; done", 0, "", ["passed"]),
-        ("f() { false; echo on; }\nf", 0, "on", ["passed"]),
-        ("false; echo on", 0, "on", ["passed"]),
-        ("false && echo ok && echo more; echo $?", 0, "1", ["passed"]),
-        ("set -e; env true && false && echo ok; echo on", 0, "on", ["passed"]),
-        ("[ -e /no/such ] && env true && echo ok; echo on", 0, "on", []),
-        ("cat <<E && echo b\na\nE", 0, "a b", []),
-        ("{ sleep 0.1; echo late; } &", 0, "late", []),
-        ("false & true & disown", 0, "", ["background"]),
-        ("false | cat &", 0, "", ["background"]),
-        ("for a in false true; do $a & done; wait && echo on", 1, "", ["background"]),
-        ("sh -c 'exec sleep 99' & env true; kill $!", 0, "", []),
-        ("tail -f /dev/null & expr 1", 0, "1", []),
-        ("set -eu\nf() { echo $1 | cat & }\nA=(1 2)\nf ${A[1]}", 0, "2", []),
-        ("setup() { export K=$1; }\nsetup 5\necho k$K", 0, "k5", []),
-        ("f() { local to=/; cd $to; }\ng() { f; }\ng || exit 1\npwd", 0, "/", []),
-        (': ${W:=9}\nprintf -v V %s 4\neval "export U=3"\necho $W $V $U', 0, "9 4 3", []),
-        ("cd /no/such/folder\necho ran", 1, "", []),
-        ("A=1 || exit 0\n[ -e /no/such ] && A=2\necho $A", 0, "1", []),
-    ],
-)
-def test_a_jobs_status_covers_all_its_work(tmp_path, text, status, output, notes):
-    file, noted = parsed(text), tmp_path / "notes"
-    noted.touch()
-    script = job_script(*file.jobs, file.setup_for(1), str(noted), sys.executable)
-    ran = subprocess.run(["bash", "-c", script], capture_output=True, text=True, timeout=60)
-    assert (ran.returncode, " ".join(ran.stdout.split())) == (status, output), ran.stderr
-    assert sorted(set(noted.read_text().split()[::2])) == notes
-
-
 @pytest.mark.parametrize(
     ("text", "found"),
     [
@@ -202,17 +153,16 @@ def test_a_jobs_status_covers_all_its_work(tmp_path, text, status, output, notes
         ("unset @; env -u @ b", ["unset @", "-u @"]),
         ("@= a; @='' b; @=-1 c", []),
         ("@=${@%%,*} a; g=$@; @=$g b", []),
-        ("echo @=0 # @=1", []),
+        ("a --@=0 # @=1", []),
     ],
 )
 def test_a_command_that_chooses_its_own_gpus_is_seen(text, found):
     text = text.replace("@", "CUDA_VISIBLE_DEVICES")
-    for masks in (masks_in_script(text), masks_in_command(["sh", "-c", text])):
-        assert [mask.replace("CUDA_VISIBLE_DEVICES", "@") for mask in masks] == found
+    assert [mask.replace("CUDA_VISIBLE_DEVICES", "@") for mask in masks_in(text)] == found
 
 
 def test_a_program_that_is_ended_for_its_name_alone_is_named():
-    assert guessed_companions("python eval_server.py z & python t.py") == ["eval_server.py"]
+    assert guessed_companions("python eval_server.py z & python t.py") == ["python eval_server.py"]
     for job in (
         "tensorboard & a",
         "a; ./server &",

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import optuna
 from msgspec.structs import replace
 
-from gpusched._features.commands.gpu_masks import OWN_CHOICE_REMEDY, masks_in_script
+from gpusched._features.commands.gpu_masks import OWN_CHOICE_REMEDY, masks_in
 from gpusched._features.commands.queue.jobs import JobFile
 from gpusched._features.commands.queue.objective import ADDED_JOB, JOB
 from gpusched._model.errors import GpuschedError
@@ -35,7 +35,7 @@ async def add_job(parts: "Parts", scheduler: "Scheduler", command: str) -> str:
     """One at a time. The job counts once it is in the event log: the next overwrites any other."""
     recorder, run = parts.recorder, parts.recorder.summary
     assert run.invocation
-    if run.calls[-1].started.gpus and (mask := next(masks_in_script(command), None)):
+    if run.calls[-1].started.gpus and (mask := next(masks_in(command), None)):
         raise GpuschedError(
             f"The job has {mask}, and so would not run on the GPU that it is given. "
             f"{OWN_CHOICE_REMEDY}"

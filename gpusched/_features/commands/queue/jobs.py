@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpusched._features.commands.queue.script_lines import OF_NOTE, ScriptLines
-from gpusched._features.commands.queue.shell import outline_of, unquoted
+from gpusched._features.commands.shell import outline_of, unquoted
 from gpusched._model.errors import SetupError
 
 _MOST_JOBS = 100_000

@@ -6,7 +6,7 @@ import optuna
 
 from gpusched._api.session import use_session
 from gpusched._features.commands.gpu_choice import check_own_gpus
-from gpusched._features.commands.gpu_masks import masks_in_script
+from gpusched._features.commands.gpu_masks import masks_in
 from gpusched._features.commands.queue.adding import top_up
 from gpusched._features.commands.queue.jobs import JobFile, shell
 from gpusched._features.commands.queue.objective import QueuedJobs
@@ -26,7 +26,7 @@ def run_queue(typed: Invocation, session: CommandSession) -> None:
     if settings.n_trials is not None or settings.total_trials is not None or settings.prune_on:
         raise SetupError("A queue runs all its jobs: it has no --trials and no --prune-on.")
     texts = (*(text for _, text in file.setup), *jobs)
-    check_own_gpus(((mask, text) for text in texts for mask in masks_in_script(text)), session)
+    check_own_gpus(((mask, text) for text in texts for mask in masks_in(text)), session)
     session.check_early()
     use_session(session)
     if settings.cpu_slots != 1 and (number := file.preparation()):

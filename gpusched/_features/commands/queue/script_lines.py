@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import Literal
 
-from gpusched._features.commands.queue.shell import (
+from gpusched._features.commands.shell import (
     ASSIGNMENT,
     Command,
     Outline,
@@ -73,7 +73,7 @@ class ScriptLines:
     def _role(self, text: str, outline: Outline, line: int) -> Role:
         own = [command for command in outline.commands if command.scope in ("shell", "subshell")]
         _check_typing(outline, own)
-        self._note_functions(text, outline)
+        self._note_functions(outline)
         if own and own[-1].name in self.mixed_functions and own[-1].scope == "shell":
             self._bar(
                 line,
@@ -101,9 +101,8 @@ class ScriptLines:
         self._set_in_a_job |= dict.fromkeys(_assigned(outline), line)
         return "job"
 
-    def _note_functions(self, text: str, outline: Outline) -> None:
-        for start, end in outline.functions:
-            name = re.split(r"[\s(]+", re.sub(r"^function\s+", "", text[start:end]))[0]
+    def _note_functions(self, outline: Outline) -> None:
+        for name, (start, end) in outline.functions.items():
             body = [c._replace(scope="shell") for c in outline.within(start, end)]
             steps = [c for c in body if c.name not in _HARMLESS or _sets_state(c)]
             lasting = [c for c in steps if self._outlasts_function(c)]
@@ -218,7 +217,8 @@ def _check_steady(outline: Outline) -> None:
     read = [
         f"${name}"
         for name, at in outline.variables
-        if name in _UNSTEADY and not any(start <= at < end for start, end in outline.functions)
+        if name in _UNSTEADY
+        and not any(start <= at < end for start, end in outline.functions.values())
     ]
     if changing := next(filter(None, [*run, *read]), None):
         raise ValueError(

@@ -1,7 +1,6 @@
 """Changes the space of a sweep in its own run folder, where it goes on with all its trials."""
 
 import json
-import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,13 +13,13 @@ from gpusched._features.commands.sweep.widening import (
     check_fit,
     optuna_space,
     refused_changes,
-    replace_file,
     widen_mirror,
 )
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._model.settings import BUDGET, STUDY_OPTIONS, parse_study_flags
-from gpusched._model.text import Secrets
+from gpusched._model.text import known_secrets
+from gpusched._record.atomic import write_atomically
 from gpusched._record.folder import RunFolder
 from gpusched._script.command_session import CommandSession
 from gpusched._views.console import say
@@ -32,7 +31,7 @@ def current_request(root: RunFolder, first: Invocation) -> SweepRequest:
     path = root.path / SPACE_FILE
     try:
         args = json.loads(path.read_bytes())["args"] if path.exists() else first.args
-        return SweepRequest.from_args(tuple(map(Secrets(os.environ).restore, args)))
+        return SweepRequest.from_args(tuple(map(known_secrets().restore, args)))
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise SetupError(f"The sweep's space cannot be read from {path}: {error!r}.") from None
 
@@ -68,7 +67,7 @@ def continue_in_folder(typed: Invocation, session: CommandSession) -> SweepReque
     new = replace(new, format=old.format)
     if new == old or (new.command, new.metrics, typed.cwd) != (old.command, old.metrics, first.cwd):
         return None
-    hide = Secrets(os.environ).hide_in_data
+    hide = known_secrets().hide_in_data
     for name in STUDY_OPTIONS.keys() - {"seed"}:
         if hide(typed.flags.get(name)) != first.flags.get(name):
             flag = STUDY_OPTIONS[name].flag
@@ -114,11 +113,11 @@ def _change(
                 f"--storage, --study-name {start.study_name} and a new folder: it goes on in a "
                 "copy of the study."
             )
-        content = json.dumps({"args": Secrets(os.environ).hide_in_data(new.to_args())}, indent=1)
+        content = json.dumps({"args": known_secrets().hide_in_data(new.to_args())}, indent=1)
         try:
             if changes and root.journal.exists():
                 widen_mirror(root.journal, changes)
-            replace_file(root.path / SPACE_FILE, content.encode())
+            write_atomically(root.path / SPACE_FILE, content.encode())
         except OSError as error:
             raise SetupError(f"{root.path} cannot be written: {error.strerror}.") from None
     changed = ", ".join(p.name for p in parameters if p not in earlier)

@@ -8,7 +8,7 @@ import optuna
 
 from gpusched._api.session import use_session
 from gpusched._features.commands.gpu_choice import check_own_gpus
-from gpusched._features.commands.gpu_masks import masks_in_command
+from gpusched._features.commands.gpu_masks import masks_in
 from gpusched._features.commands.objective import SweptCommand, Tracker
 from gpusched._features.commands.search import run_commands
 from gpusched._features.commands.sweep import stored
@@ -116,8 +116,8 @@ class _Sweep:
 
     def run(self, tracker: type[Tracker]) -> None:
         line, session = self._delivery.command_line, self._session
-        masks = masks_in_command(line.words)
-        check_own_gpus(((mask, " ".join(line.words)) for mask in masks), session)
+        command = " ".join(line.words)
+        check_own_gpus(((mask, command) for mask in masks_in(command)), session)
         for warning in self._warnings:
             session.warn(warning)
         study, budget = self._study(), self._budget()

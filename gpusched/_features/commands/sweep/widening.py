@@ -5,7 +5,6 @@ Optuna lets a range's ends move. It refuses other choices, another scale and ano
 
 import copy
 import json
-import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -25,6 +24,7 @@ from gpusched._features.commands.sweep.space import (
     Rounded,
 )
 from gpusched._model.errors import SetupError
+from gpusched._record.atomic import write_atomically
 from gpusched._study import compat
 from gpusched._study.choices import are_compatible
 from gpusched._study.storage.journal_reading import parse_line
@@ -90,16 +90,7 @@ def widen_mirror(path: Path, changes: Space) -> None:
         else:
             continue
         lines[index] = json.dumps(line, separators=(",", ":")).encode() + b"\n"
-    replace_file(path, b"".join(lines))
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".gpusched-{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    write_atomically(path, b"".join(lines))
 
 
 def study_for_space(study: optuna.Study, space: Space) -> optuna.Study:

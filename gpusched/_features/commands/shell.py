@@ -1,6 +1,7 @@
-"""An outline of one complete bash command: what it runs, pipes and puts in the background.
+"""An outline of shell text: the commands that it runs, tests and puts in the background.
 
-Bash has checked the syntax by now. Text that it would refuse gives an outline too, never an error.
+It serves to sort and refuse a job file's lines, and to see whether a script allows for a failure.
+What runs is always the text as it was typed. Text that bash would refuse gives an outline too.
 """
 
 import posixpath
@@ -20,7 +21,7 @@ _ORDINARY = re.compile(r"""[^ \t\n;&|()<>'"`$\\]+""")
 _VARIABLE = re.compile(r"\$(?:\{[#!](?=\w)|\{)?([A-Za-z_]\w*|[\d?!$@*#])", re.ASCII)
 _QUOTED = re.compile(r"""'[^']*'?|\$'(?:\\.|[^'\\])*'?""", re.DOTALL)
 _BACKTICKS = re.compile(r"`((?:\\.|[^`\\])*)`?", re.DOTALL)
-_FUNCTION = re.compile(r"function[ \t]+[^\s(]+(?:[ \t]*\([ \t]*\))?|[\w.:-]+[ \t]*\([ \t]*\)")
+_FUNCTION = re.compile(r"function[ \t]+([^\s(]+)(?:[ \t]*\([ \t]*\))?|([\w.:-]+)[ \t]*\([ \t]*\)")
 _SEPARATORS = {"\n", ";", "&", "&&", "||", "|", "|&", ")", ";;", ";&", ";;&"}
 _ENDS = {"if": "fi", "while": "done", "until": "done", "for": "done", "select": "done", "{": "}"}
 _CLOSERS = {"fi", "done", "esac", "}", "then", "do", "else", "elif"}
@@ -52,11 +53,14 @@ class Command(NamedTuple):
 @dataclass
 class Outline:
     commands: list[Command] = field(default_factory=list)  # each after those that it holds
-    producers: list[tuple[int, int]] = field(default_factory=list)  # what stands before a `|`
+    before_or: list[tuple[int, int]] = field(default_factory=list)
+    before_and: list[tuple[int, int]] = field(default_factory=list)
+    conditions: list[tuple[int, int]] = field(default_factory=list)  # of `if`, `while` and `until`
+    loops: list[tuple[int, int]] = field(default_factory=list)
     backgrounds: list[tuple[int, int]] = field(default_factory=list)  # each ends with its `&`
     variables: list[tuple[str, int]] = field(default_factory=list)  # that are read, and where
     bound: set[str] = field(default_factory=set)  # by a loop
-    functions: list[tuple[int, int]] = field(default_factory=list)
+    functions: dict[str, tuple[int, int]] = field(default_factory=dict)
     unquoted: list[tuple[str, int]] = field(default_factory=list)  # pieces of words
 
     def within(self, start: int, end: int) -> list[Command]:
@@ -109,23 +113,26 @@ class _Reader:
 
     def sequence(self, scope: Scope, *ends: str) -> str:
         """Reads up to and with one of `ends`, and returns that."""
-        begun, before = self._at, ""
+        begun, before, condition = self._at, "", self._at
+        found = self.found
+        spans = {"&": found.backgrounds, "||": found.before_or, "&&": found.before_and}
         while (token := self._peek()) and token not in ends:
             if token in _SEPARATORS or token in ("then", "else", "elif", "do", "!", "time"):
                 self._skip()
-                if token == "&":
-                    self.found.backgrounds.append((begun, self._at))
+                if token in spans:
+                    spans[token].append((begun, self._at))
+                elif token in ("then", "do"):
+                    found.conditions.append((condition, self._at))
+                elif token == "elif":
+                    condition = self._at
                 if token == "time" and self._peek() == "-p":
                     self._skip()
                 before = before if token == "\n" else token
                 continue
-            start = self._at
             if before not in ("&&", "||", "|", "|&"):
-                begun = start
+                begun = self._at
             self._command(scope)
             before = ""
-            if self._peek() in ("|", "|&"):
-                self.found.producers.append((start, self._at))
         self._at += len(token)
         return token
 
@@ -150,11 +157,13 @@ class _Reader:
                     self._balanced("()", scope)
                 self._words_until("do", scope)
             self.sequence(scope, _ENDS[token])
-        elif self._take(_FUNCTION):
+            if _ENDS[token] == "done":
+                self.found.loops.append((start, self._at))
+        elif head := self._take(_FUNCTION):
             while self._peek() == "\n":
                 self._skip()
             self._command("function")
-            self.found.functions.append((start, self._at))
+            self.found.functions[head[1] or head[2]] = start, self._at
         else:
             self._add(self._words(scope), scope, start)
             self._at = max(self._at, start + 1)

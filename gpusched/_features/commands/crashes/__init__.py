@@ -1,0 +1,1 @@
+"""Finds the programs whose failure a shell has passed over, as behind `| tee`."""

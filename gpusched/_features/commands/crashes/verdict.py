@@ -1,0 +1,125 @@
+"""Decides which of the failures that a shell has passed over fail the trial.
+
+A failure counts if the program is part of the work, and the script has not dealt with it. Whether a
+program failed is observed. The script's text only tells whether its author allowed for that.
+"""
+
+import os
+import posixpath
+import re
+import shlex
+import shutil
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gpusched._features.commands.crashes.handling import (
+    Handling,
+    handling_in,
+    is_typed_as,
+    names_one_of,
+)
+from gpusched._features.commands.crashes.python_exit import SHELLS
+from gpusched._features.commands.crashes.records import FailedPipeline, PythonRun, Records
+from gpusched._features.commands.shell import Command, outline_of
+
+_CRASHES = ("SIGILL", "SIGABRT", "SIGBUS", "SIGFPE", "SIGKILL", "SIGSEGV")
+# By the exit status that a shell gives for each.
+CRASH_SIGNALS = {128 + signal.Signals[name]: signal.Signals[name] for name in _CRASHES}
+# Success, and the ends by a lost reader and by `kill` or `timeout`.
+_NO_FAILURES = {0, 124, *(128 + number for number in (1, 2, signal.SIGPIPE, signal.SIGTERM))}
+_BROKEN_PIPE = (1, 120)  # Python's statuses for it
+_SYSTEM_FOLDERS = ("/bin", "/usr/bin", "/sbin", "/usr/sbin")
+_INTERPRETER = re.compile(rf"python[\d.]*|Rscript|julia|node|java|{'|'.join(SHELLS)}")
+# Scripts often go on well after these have failed.
+_SETUP_TOOL = re.compile(r"conda|(micro)?mamba|pip[\d.]*|wandb|hf|huggingface-cli|nvidia-smi|nvcc")
+
+
+@dataclass(frozen=True)
+class Failure:
+    command: str
+    status: int | None  # None for a signal that is not known
+    traceback: str = ""
+    counts: bool = True
+
+
+def failures(records: Records, is_ranked: bool) -> Iterator[Failure]:
+    """`is_ranked`: a value that was printed before a crash could win. So it is not enough that
+    the script tests for the failure: another program must then succeed."""
+    yield from _of_pythons(records.pythons, is_ranked)
+    watched = {_program(run.arguments) for run in records.pythons if run.status is not None}
+    for pipeline in records.pipelines:
+        yield from _of_pipeline(pipeline, watched)
+
+
+def _of_pythons(runs: Sequence[PythonRun], is_ranked: bool) -> Iterator[Failure]:
+    for index, run in enumerate(runs):
+        if not _has_failed(run) or _SETUP_TOOL.fullmatch(_program(run.arguments)):
+            continue
+        later = runs[index + 1 :]
+        handling = _handling_by_callers(run)
+        if handling is Handling.IGNORED or any(run.arguments == other.arguments for other in later):
+            continue
+        is_made_good = any(other.status == 0 for other in later) or "-c" in run.arguments[1:2]
+        if handling is Handling.NONE or not is_made_good:
+            words = [posixpath.basename(run.arguments[0]), *run.arguments[1:]]
+            counts = handling is Handling.NONE or is_ranked
+            yield Failure(shlex.join(words), run.status, run.traceback, counts)
+
+
+def _has_failed(run: PythonRun) -> bool:
+    if run.status is not None:
+        return run.status not in _NO_FAILURES
+    # Bash tells which signal it was. What a launcher or a script ends on purpose has not failed.
+    parent = run.callers[0]
+    is_seen_by_bash = parent.program == "bash" and posixpath.basename(parent.arguments[0]) != "sh"
+    return parent.program in SHELLS and not (run.is_in_background or is_seen_by_bash)
+
+
+def _handling_by_callers(run: PythonRun) -> Handling:
+    found, called = Handling.NONE, run.arguments
+    for caller in run.callers:
+        if script := caller.script():
+            found = max(found, handling_in(script, names_one_of({_program(called)})))
+        elif caller.program.startswith("python") and not _is_piped(run):
+            return Handling.IGNORED  # that Python gets the status, and does as it likes
+        if caller.program in SHELLS and "-c" not in caller.arguments[1:2]:
+            called = caller.arguments
+    return found
+
+
+def _is_piped(run: PythonRun) -> bool:
+    return any(re.search(r"\|&?\s*tee\b", caller.script()) for caller in run.callers)
+
+
+def _program(arguments: Sequence[str]) -> str:
+    """An interpreter's script, module or code."""
+    operands = [word for word in arguments[1:] if not word.startswith("-")]
+    return posixpath.basename(next(iter(operands), arguments[0]))
+
+
+def _of_pipeline(pipeline: FailedPipeline, watched: set[str]) -> Iterator[Failure]:
+    """`watched`: the Python programs that have told their own status."""
+    commands = [next(reversed(outline_of(text).commands), None) for text in pipeline.commands]
+    names = [command.name if command else "" for command in commands]
+    for index, (command, status) in enumerate(zip(commands, pipeline.statuses, strict=False)):
+        readers = names[index + 1 :]
+        is_cut_off = status in _BROKEN_PIPE and "head" in readers
+        if status in _NO_FAILURES or is_cut_off or (names[index] == "grep" and status == 1):
+            continue
+        if command and status not in CRASH_SIGNALS and names_one_of(watched)(command):
+            continue
+        if command and handling_in(pipeline.script, is_typed_as(command)):
+            continue
+        counts = status in CRASH_SIGNALS or "tee" in readers or bool(command and _is_work(command))
+        is_setup = any(map(_SETUP_TOOL.fullmatch, command.arguments[:3] if command else ()))
+        yield Failure(pipeline.commands[index], status, counts=counts and not is_setup)
+
+
+def _is_work(command: Command) -> bool:
+    """Whether it is more than the shell's own, or one of the system's tools."""
+    program = next(iter(command.arguments), "")
+    if _INTERPRETER.fullmatch(command.name) or command.name in ("timeout", "srun", "time"):
+        return True
+    path = program if "/" in program or "$" in program else shutil.which(program)
+    return bool(path) and os.path.dirname(str(path)) not in _SYSTEM_FOLDERS

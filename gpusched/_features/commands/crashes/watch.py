@@ -1,0 +1,32 @@
+"""In a trial's process: has a command's shells and Pythons note their failures."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from gpusched._features.commands.crashes.python_exit import FILE
+from gpusched._features.commands.crashes.records import read_records
+from gpusched._features.commands.crashes.verdict import Failure, failures
+from gpusched._worker import patches, process_tree
+
+_BASH_FILE = str(Path(__file__).with_name("watch.bash"))
+
+
+class Watch:
+    def __init__(self, notes: BinaryIO) -> None:
+        self._notes = notes
+        self.variables = {FILE: f"/proc/{os.getpid()}/fd/{notes.fileno()}", "BASH_ENV": _BASH_FILE}
+        if os.environ.get("BASH_ENV", _BASH_FILE) != _BASH_FILE:
+            self.variables["GPUSCHED_USERS_BASH_ENV"] = os.environ["BASH_ENV"]
+
+    def failures(self, is_ranked: bool) -> list[Failure]:
+        return list(failures(read_records(self._notes.read()), is_ranked))
+
+
+@contextmanager
+def watching() -> Iterator[Watch]:
+    patches.enable_in_children("commands")
+    with open(process_tree.anonymous_file(), "rb") as notes:
+        yield Watch(notes)
