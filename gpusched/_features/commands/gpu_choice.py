@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import closing
 
 from gpusched._api.features import current_allocation
-from gpusched._devices.discovery import discover
+from gpusched._devices.discovery import Devices, discover
 from gpusched._devices.mask import MASK, ORDER, order_is_unknown
 from gpusched._devices.probe import Probe
 from gpusched._features.commands.gpu_masks import OWN_CHOICE_REMEDY
@@ -13,13 +13,18 @@ from gpusched._model.text import known_secrets, shorten
 from gpusched._script.command_session import CommandSession
 
 
+def devices_for(session: CommandSession) -> Devices:
+    """The devices that the run is about to get."""
+    with closing(Probe()) as probe:
+        return discover(session.settings, probe, current_allocation())
+
+
 def check_own_gpus(masks: Iterable[tuple[str, str]], session: CommandSession) -> None:
     """`masks`: each word that `masks_in` found, and the command that has it."""
     commands = dict(masks)
     if not commands:
         return
-    with closing(Probe()) as probe:
-        devices = discover(session.settings, probe, current_allocation())
+    devices = devices_for(session)
     gpus = [str(gpu.index) for gpu in devices.chosen]
     order_matters = devices.by_index and order_is_unknown(devices.machine, {MASK: "0"})
     for mask, command in commands.items():

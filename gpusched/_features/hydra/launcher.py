@@ -27,20 +27,14 @@ from gpusched._features.hydra.config import checked_options, values_of
 from gpusched._features.hydra.multirun import Multirun, exit_on_error
 from gpusched._model.assignment import FOLLOWER
 from gpusched._model.errors import SetupError
-from gpusched._model.settings import MAX_SLOTS
 from gpusched._model.text import known_secrets
 from gpusched._model.units import counted
 from gpusched._record.folder import RunFolder
 from gpusched._study import compat
-from gpusched._study.quiet import quiet_optuna
+from gpusched._study.job_list import JOB, enqueue_next, given_job, job_of, new_job_list
 from gpusched._views.console import say
 from gpusched._worker.context import as_float, current
-from gpusched._worker.remote import fixed_params
 
-JOB = "job"
-
-# Optuna goes through all waiting trials to start one, so a long list is enqueued as it is needed.
-_MOST_WAITING = 2 * MAX_SLOTS
 _MOST_CHOICES = 200  # each trial stores them all
 _FOR_SEARCHES = ("n_trials", "total_trials", "prune_on", "early_stop")
 
@@ -54,13 +48,12 @@ class Batch:
     space: dict[str, BaseDistribution]
 
     def __call__(self, trial: optuna.Trial) -> float:
-        if JOB not in fixed_params(trial):  # the budget was raised; a job must never run twice
-            trial.study.stop()
-            raise optuna.TrialPruned("no job is left")
-        params = {name: compat.suggest(trial, name, self.space[name]) for name in self.space}
+        job = given_job(trial)
+        for name, distribution in self.space.items():
+            compat.suggest(trial, name, distribution)
         folder = current().dir
         (folder / returns.FILE).unlink(missing_ok=True)  # an earlier attempt's
-        result = self.application.run(self.jobs[params[JOB]], params[JOB], _allowing_exit)
+        result = self.application.run(self.jobs[job], job, _allowing_exit)
         if not os.environ.get(FOLLOWER):
             returns.save(folder, result)
         if result.error:
@@ -106,9 +99,7 @@ class JobLauncher(Multirun):
 
     @cached_property
     def _study(self) -> optuna.Study:
-        sampler, pruner = optuna.samplers.RandomSampler(), optuna.pruners.NopPruner()
-        with quiet_optuna():
-            return optuna.create_study(study_name="jobs", sampler=sampler, pruner=pruner)
+        return new_job_list("jobs")
 
     def launch(self, job_overrides: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
         jobs = {number: list(job) for number, job in enumerate(job_overrides, first)}
@@ -156,12 +147,12 @@ class JobLauncher(Multirun):
                 )
 
     def _top_up(self, columns: dict[str, list[Any]]) -> None:
-        study, numbers = self._study, columns[JOB]
-        waiting = study.get_trials(deepcopy=False, states=(optuna.trial.TrialState.WAITING,))
-        latest = waiting[-1:] or study.get_trials(deepcopy=False)
-        start = max(0, max(map(_job_of, latest), default=-1) + 1 - numbers[0])
-        for row in range(start, min(len(numbers), start + _MOST_WAITING - len(waiting))):
-            study.enqueue_trial({name: values[row] for name, values in columns.items()})
+        first, last = columns[JOB][0], columns[JOB][-1]
+        enqueue_next(
+            self._study,
+            range(first, last + 1),
+            lambda job: {name: values[job - first] for name, values in columns.items()},
+        )
 
     def _collect(self, jobs: dict[int, list[str]], folder: RunFolder) -> list[JobReturn]:
         run, stored = folder.summary(), self._study.get_trials(deepcopy=False)
@@ -169,7 +160,7 @@ class JobLauncher(Multirun):
             t.number for call in run.calls for t in run.to_run_again(call.started.call, False)
         }
         ended = {
-            _job_of(stored[origin]): trial
+            job_of(stored[origin]): trial
             for trial in run.trials.values()
             if trial.replaced_by is None and trial.number not in cut_short
             if (origin := run.origin_of(trial.number)) < len(stored)
@@ -178,7 +169,3 @@ class JobLauncher(Multirun):
             say([f"{counted(left, 'job')} did not finish. `gpusched resume` runs what is left."])
             raise SystemExit(int(any(trial.state == "FAIL" for trial in ended.values())))
         return [returns.load(folder.trial(ended[n].number), ended[n], jobs[n]) for n in jobs]
-
-
-def _job_of(trial: optuna.trial.FrozenTrial) -> int:
-    return int(trial.system_attrs.get("fixed_params", {}).get(JOB, -1))

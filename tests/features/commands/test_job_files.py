@@ -1,6 +1,5 @@
 """Where a job ends, and what applies to it."""
 
-
 import pytest
 
 from gpusched import SetupError
@@ -92,8 +91,15 @@ def test_each_call_of_a_function_that_works_is_a_job(body):
 def test_jobs_that_prepare_files_for_others():
     file = parsed("mkdir -p out\na > out/log\ncat > c.yaml <<E\nb: 1\nE\na c.yaml")
     assert file.jobs[0] == "mkdir -p out" and file.setup_for(2) == ["mkdir -p out || true"]
-    assert file.preparation() == 3
-    assert parsed("cp a b && c\nd\nrm e\nrm f").preparation() is None
+    assert file.waits == (2, 3)
+    assert parsed("cp a b && c\nd\nrm e\nrm f").waits == (2, 3)
+    assert parsed("rm e\nrm f").waits == ()
+
+
+def test_a_wait_parts_the_jobs():
+    file = parsed("a &\nb &\nwait\nA=1\nc\nwait; d\nwait || exit 1\n{ e & wait; }\nwait")
+    assert (file.jobs, file.waits) == (("a &", "b &", "c", "wait; d", "{ e & wait; }"), (2, 3, 4))
+    assert JobFile.from_args(file.to_args()) == file
 
 
 def test_the_ends_of_a_script():
@@ -119,7 +125,6 @@ def test_the_ends_of_a_script():
         ("\x1b[32m# a", "U.001B"),
         ("a\xa0b", "U.00A0"),
         ("#!/usr/bin/env python3\nprint(1)", "Line 1.*python3"),
-        ("a &\nwait\nb", "Line 2.*wait"),
         ("a\nexit 0\nb", "Line 2.*exit"),
         ("[ -e done ] && exit\nb", "Line 1.*exit"),
         ("a\nif [ $? != 0 ]; then b; fi", r"Line 2.*\$\?"),

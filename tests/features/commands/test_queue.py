@@ -80,9 +80,9 @@ def test_the_example(lab):
 def test_a_list_longer_than_what_is_enqueued_at_once_runs_each_job_once(lab):
     lab.write(
         """
-        from gpusched._features.commands.queue import run as queue
+        from gpusched._study import job_list
         from gpusched._cli.main import main
-        queue._MOST_WAITING = 3
+        job_list._MOST_WAITING = 3
         main()
         """,
         "short_queue.py",
@@ -117,6 +117,33 @@ def test_a_pasted_script_does_what_its_author_meant(lab):
     assert sorted(done(lab)) == list("78bc")
     lab.cli("replay", 0)
     assert done(lab)[-1] == "7"
+
+
+def test_the_jobs_below_a_wait_start_after_those_above_also_on_resume(lab):
+    table = 'for n in 1 2; do echo "$(cat $n)" >> done; done'
+    jobs = f"echo a > 1 &\n{{ {HOLD}; sleep 0.5; echo b > 2; }} &\nwait\n{table}\n"
+    job = lab.start("queue", "--cpu-slots", 3, "-", stdin=jobs)
+    lab.wait_for_file("held")
+    wait_for(lambda: [t["state"] for t in lab.trials()] == ["COMPLETE", "RUNNING", "WAITING"])
+    job.process.kill()
+    wait_for(lambda: not lab.processes())
+    (lab.path / "go").touch()
+    lab.cli("resume")
+    assert done(lab) == ["a", "b"]
+
+
+def test_a_job_that_would_crowd_one_of_several_gpus_is_refused(lab):
+    lab.machine(2)
+    loop = "for n in 0 1; do touch $n & done; wait"
+    for jobs in (
+        f"{loop}\ntrue\ntrue",
+        "f() { touch $1 & }\nfor n in 0 1; do f $n; done",
+        "touch 0 & touch 1 & wait",
+    ):
+        assert "line of its own" in lab.cli("queue", "-", stdin=jobs, status=2).err
+    assert not (lab.path / "0").exists()
+    lab.cli("queue", "--gpus", "0,", "-", stdin=loop)
+    lab.cli("queue", "-", stdin="touch 0 & touch 1 & wait\n" * 2)
 
 
 def test_set_e_stops_the_queue_at_a_failure(lab):

@@ -7,28 +7,21 @@ from msgspec.structs import replace
 
 from gpusched._features.commands.gpu_masks import OWN_CHOICE_REMEDY, masks_in
 from gpusched._features.commands.queue.jobs import JobFile
-from gpusched._features.commands.queue.objective import ADDED_JOB, JOB
+from gpusched._features.commands.queue.objective import ADDED_JOB
 from gpusched._model.errors import GpuschedError
 from gpusched._model.events import JobAdded
-from gpusched._model.settings import MAX_SLOTS
 from gpusched._model.units import counted
 from gpusched._record.summary import RunSummary
+from gpusched._study.job_list import enqueue_next
 
 if TYPE_CHECKING:
     from gpusched._api.features import Parts
     from gpusched._engine.scheduler import Scheduler
 
-# Optuna goes through all waiting trials to start one, so a long list is enqueued as it is needed.
-_MOST_WAITING = 2 * MAX_SLOTS
-
 
 def top_up(study: optuna.Study, in_file: int) -> None:
-    jobs = in_file + sum(name.startswith(ADDED_JOB) for name in study.user_attrs)
-    waiting = study.get_trials(deepcopy=False, states=(optuna.trial.TrialState.WAITING,))
-    latest = waiting[-1:] or study.get_trials(deepcopy=False)
-    last = max((t.system_attrs.get("fixed_params", {}).get(JOB, 0) for t in latest), default=0)
-    for number in range(last, min(jobs, last + _MOST_WAITING - len(waiting))):
-        study.enqueue_trial({JOB: number + 1})
+    added = sum(name.startswith(ADDED_JOB) for name in study.user_attrs)
+    enqueue_next(study, range(1, in_file + added + 1))
 
 
 async def add_job(parts: "Parts", scheduler: "Scheduler", command: str) -> str:

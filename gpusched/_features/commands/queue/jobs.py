@@ -34,6 +34,7 @@ _WORDS = re.compile(r"(?<![\w\\$])[\w./,:+@%-]+")
 class JobFile:
     jobs: tuple[str, ...]
     setup: tuple[tuple[int, str], ...] = ()  # each with the number of jobs above it
+    waits: tuple[int, ...] = ()  # the number of jobs above each `wait`
 
     def setup_for(self, number: int) -> list[str]:
         """Jobs count from 1."""
@@ -50,27 +51,32 @@ class JobFile:
         ]
         return (0, "-") in switches and all(sign == "-" for _, sign in switches)
 
-    def preparation(self) -> int | None:
-        """The first job that only changes files, as if for the work below it."""
-        prepares = [bool(_PREPARES.match(job)) for job in self.jobs]
-        if True in prepares and not all(prepares[prepares.index(True) :]):
-            return prepares.index(True) + 1
-        return None
-
     def to_args(self) -> tuple[str, ...]:
         """As an invocation's arguments. The jobs come first, and none begins with `#`."""
-        return (*self.jobs, *(f"#setup {above}\n{text}" for above, text in self.setup))
+        entries = (*self.setup, *((above, "wait") for above in self.waits))
+        return (*self.jobs, *(f"#setup {above}\n{text}" for above, text in entries))
 
     @classmethod
     def from_args(cls, args: Sequence[str]) -> "JobFile":
-        setup = tuple((int(found[1]), found[2]) for found in map(_SETUP.match, args) if found)
-        return cls(tuple(args[: len(args) - len(setup)]), setup)
+        entries = [(int(found[1]), found[2]) for found in map(_SETUP.match, args) if found]
+        return cls(
+            tuple(args[: len(args) - len(entries)]),
+            tuple((above, text) for above, text in entries if text != "wait"),
+            tuple(above for above, text in entries if text == "wait"),
+        )
+
+
+def jobs_that_change_files(jobs: Sequence[str]) -> list[int]:
+    """The numbers of those that do nothing else, if there are also others, which may depend on it."""
+    numbers = [number for number, job in enumerate(jobs, 1) if _PREPARES.match(job)]
+    return numbers if len(numbers) < len(jobs) else []
 
 
 def parse_jobs(text: str, name: str, environment: Collection[str] = ()) -> JobFile:
     # Files that were joined each bring their own byte-order mark.
     lines = [line.lstrip("\ufeff") for line in text.removesuffix("\n").split("\n")]
     jobs: list[str] = []
+    waits: set[int] = set()
     setup = [(0, options) for options in _options_of_shebang(lines[0], name)]
     script, size = ScriptLines(environment), 0
     for line, command in _commands(lines, name):
@@ -80,12 +86,14 @@ def parse_jobs(text: str, name: str, environment: Collection[str] = ()) -> JobFi
             role = "job" if _is_plain(command) and not is_function else script.role(command, line)
         except ValueError as reason:
             raise _refusal(line, name, reason) from None
+        if role in ("wait", "job after wait"):
+            waits.add(len(jobs))
         if role == "setup":
             setup.append((len(jobs), command))
             if (size := size + len(command.encode())) > LONGEST_JOB:
                 why = f"the lines that apply to later jobs come to over {LONGEST_JOB:,} bytes"
                 raise _refusal(line, name, f"{why}. Set each value on its own job's line")
-        elif role == "job":
+        elif role != "wait":
             if (barred := script.no_job_may_follow) and barred[0] < line:
                 raise _refusal(barred[0], name, barred[1])
             if len(jobs) == _MOST_JOBS:
@@ -102,7 +110,12 @@ def parse_jobs(text: str, name: str, environment: Collection[str] = ()) -> JobFi
             setup.append((len(jobs), command))
     if not jobs:
         raise SetupError(f"There is no job in {name}. Write one shell command a line.")
-    return JobFile(tuple(jobs), tuple(entry for entry in setup if entry[0] < len(jobs)))
+    waits.update(above for job in jobs_that_change_files(jobs) for above in (job - 1, job))
+    return JobFile(
+        tuple(jobs),
+        tuple(entry for entry in setup if entry[0] < len(jobs)),
+        tuple(sorted(above for above in waits if 0 < above < len(jobs))),
+    )
 
 
 def _refusal(line: int, name: str, reason: object) -> SetupError:

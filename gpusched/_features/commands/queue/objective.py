@@ -13,12 +13,11 @@ from gpusched._features.commands.queue.jobs import JobFile
 from gpusched._metrics.progress import Progress
 from gpusched._model.outcome import TrialFailure
 from gpusched._model.text import known_secrets, lacks_password, shorten
+from gpusched._study.job_list import JOB, given_job
 from gpusched._worker import process_tree
 from gpusched._worker.client import remark
-from gpusched._worker.remote import fixed_params
 from gpusched._worker.sources import tell_of_command
 
-JOB = "job"
 ADDED_JOB = "added job "  # with its number, the name of the study's attribute that holds it
 
 _SCRIPT_LINE = re.compile(r"/proc/\d+/fd/\d+: line \d+: ")  # begins the messages of bash
@@ -32,11 +31,8 @@ class QueuedJobs:
     withheld: frozenset[int] = frozenset()  # their passwords were not recorded
 
     def __call__(self, trial: optuna.Trial) -> float:
-        if JOB not in fixed_params(trial):  # the budget was raised; a job must never run twice
-            trial.study.stop()
-            raise optuna.TrialPruned("no job is left")
         in_file = len(self.file.jobs)
-        number = trial.suggest_int(JOB, 1, max(in_file, fixed_params(trial)[JOB]))
+        number = trial.suggest_int(JOB, 1, max(in_file, given_job(trial)))
         job = self.file.jobs[number - 1] if number <= in_file else _added_job(trial, number)
         name = f"`{shorten(known_secrets().hide(job), 120)}`"
         texts = [*self.file.setup_for(number), job] if number > in_file else []

@@ -8,14 +8,16 @@ from gpusched._api.session import use_session
 from gpusched._features.commands.gpu_choice import check_own_gpus
 from gpusched._features.commands.gpu_masks import masks_in
 from gpusched._features.commands.queue.adding import top_up
-from gpusched._features.commands.queue.jobs import JobFile, shell
+from gpusched._features.commands.queue.jobs import JobFile, jobs_that_change_files, shell
 from gpusched._features.commands.queue.objective import QueuedJobs
+from gpusched._features.commands.queue.spreading import check_spread
 from gpusched._features.commands.search import run_commands
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._model.text import lacks_password
 from gpusched._model.units import counted
 from gpusched._script.command_session import CommandSession
+from gpusched._study.job_list import new_job_list
 from gpusched._views.console import say
 
 
@@ -27,19 +29,14 @@ def run_queue(typed: Invocation, session: CommandSession) -> None:
         raise SetupError("A queue runs all its jobs: it has no --trials and no --prune-on.")
     texts = (*(text for _, text in file.setup), *jobs)
     check_own_gpus(((mask, text) for text in texts for mask in masks_in(text)), session)
+    if not settings.resume:
+        check_spread(file, session)
     session.check_early()
     use_session(session)
-    if settings.cpu_slots != 1 and (number := file.preparation()):
-        session.warn(
-            f"Job {number} changes files, but jobs run side by side, so those below do not wait "
-            "for it. If they need it, run it before the queue, or join it to them with &&."
-        )
+    if (changing := jobs_that_change_files(jobs)) and not settings.resume:
+        say([f"Job {changing[0]} changes files, so it runs alone, in its place in the list."])
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    study = optuna.create_study(
-        study_name="queue",
-        sampler=optuna.samplers.RandomSampler(),
-        pruner=optuna.pruners.NopPruner(),
-    )
+    study = new_job_list("queue")
     top_up(study, len(jobs))
     withheld = _without_passwords(file) if settings.resume else frozenset()
     objective = QueuedJobs(file, shell(), settings.grace, withheld)

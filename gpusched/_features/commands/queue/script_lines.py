@@ -15,7 +15,7 @@ from gpusched._features.commands.shell import (
     unquoted,
 )
 
-Role = Literal["job", "setup", "wait"]
+Role = Literal["job", "setup", "wait", "job after wait"]
 
 DECLARATIONS = {"export", "declare", "typeset", "readonly", "local"}
 TESTS = {"[", "[[", "test", "type", "which", "(("}
@@ -83,13 +83,8 @@ class ScriptLines:
         own = [
             c._replace(words=("export",)) if c.name in self.setting_functions else c for c in own
         ]
-        names = {command.name for command in own}
-        if names - _HARMLESS == {"wait"} and not outline.backgrounds:
-            self._bar(
-                line,
-                "jobs run side by side, so `wait` would not hold back the lines below it. If they "
-                "need not wait, remove it. If they must, put them in a file of their own",
-            )
+        waits = bool(own) and own[0].name == "wait"
+        if waits and {command.name for command in own} <= {"wait", "true", ":", "exit"}:
             return "wait"
         self._check_reads(outline, own)
         if _is_setup(text, outline, own):
@@ -99,7 +94,7 @@ class ScriptLines:
         if why := _effect_on_later_lines(text, outline, own):
             self._bar(line, why)
         self._set_in_a_job |= dict.fromkeys(_assigned(outline), line)
-        return "job"
+        return "job after wait" if waits else "job"
 
     def _note_functions(self, outline: Outline) -> None:
         for name, (start, end) in outline.functions.items():
