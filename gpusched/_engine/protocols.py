@@ -55,6 +55,10 @@ class Hook:
     def on_demand(self, to_come: int | None) -> None:
         """Before each placement: how many trials have yet to start, if that is known."""
 
+    def holds_back_trials(self) -> bool:
+        """Whether the next trial must wait until one of those that are running has ended."""
+        return False
+
     async def before_attempt(self, attempt: "Attempt") -> None:
         """It has its GPUs, but no process yet. Cancelled if the attempt is halted.
 

@@ -197,6 +197,7 @@ class Scheduler:
             has_work = self._source.may_have_work(self._budget_left())
             spent = self.course.draining or not has_work
             holding = spent or self.course.paused or not self._isolation.admits(None)
+            holding = holding or any(hook.holds_back_trials() for hook in self._hooks)
             self._tell_demand(spent)
             grant = None if holding else self._pool.take(Request(), self._waiting)
             answer = await self._ask(grant) if grant else Supply.SPENT if spent else None

@@ -67,7 +67,7 @@ class JobFile:
 
 
 def jobs_that_change_files(jobs: Sequence[str]) -> list[int]:
-    """The numbers of those that do nothing else, if there are also others, which may depend on it."""
+    """The numbers of those that do nothing else, if there are others that may depend on them."""
     numbers = [number for number, job in enumerate(jobs, 1) if _PREPARES.match(job)]
     return numbers if len(numbers) < len(jobs) else []
 
