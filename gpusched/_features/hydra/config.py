@@ -7,6 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from gpusched._model.errors import SetupError
 from gpusched._model.settings import RUN_OPTIONS, parse_options
+from gpusched._worker import patches
 
 LAUNCHER = "hydra_plugins.gpusched_plugin.GpuschedLauncher"
 SWEEPER = "hydra_plugins.gpusched_plugin.GpuschedSweeper"
@@ -54,6 +55,7 @@ def default_config(group: str, name: str) -> DictConfig:
     if group == "hydra/launcher":
         return OmegaConf.create({"_target_": LAUNCHER, **keys})
     if group == "hydra/sweeper":
+        patches.enable_here("hydra")
         launcher = {"override /hydra/launcher@_global_.hydra.launcher": "gpusched"}
         defaults = ["_self_", {"sampler": "tpe"}, launcher]
         return OmegaConf.create({"defaults": defaults, "_target_": SWEEPER, **STUDY_KEYS, **keys})

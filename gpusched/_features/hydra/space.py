@@ -2,10 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, Transformer
+from hydra.errors import HydraException
 from optuna.distributions import (
     BaseDistribution,
     CategoricalDistribution,
@@ -103,11 +106,17 @@ def _from_sweep(name: str, override: Override) -> Parameter:
         if isinstance(sweep, IntervalSweep):
             return Parameter(name, _between(sweep.start, sweep.end, None, "log" in sweep.tags))
         if isinstance(sweep, RangeSweep) and not sweep.shuffle and sweep.step > 0:
-            space = _between(sweep.start, sweep.stop, sweep.step, "log" in sweep.tags)
+            # Optuna has no log scale with a step. The Optuna sweeper keeps the step too.
+            is_log = (
+                "log" in sweep.tags
+                and sweep.step == 1
+                and _are_whole(sweep.start, sweep.stop, sweep.step)
+            )
+            space = _between(sweep.start, sweep.stop, sweep.step, is_log)
             return Parameter(name, space, sweep=override)
         items = _listed(name, override.sweep_iterator())
         values: list[Any] = [Transformer.encode(item) for item in items]
-        texts = [Transformer.str(item) for item in items]
+        texts = list(map(_written, items))
         if len(set(values)) < len(set(texts)):  # Optuna takes 1, 1.0 and true for one choice
             values = texts
         written = dict(zip(values, texts, strict=True))
@@ -116,8 +125,21 @@ def _from_sweep(name: str, override: Override) -> Parameter:
         raise SetupError(f"{override.input_line} cannot be searched: {error}") from None
 
 
+def _written(choice: Any) -> str:
+    """Text is passed on as it is where Hydra can read it, so `choice("[8, 4]")` gives a list."""
+    if isinstance(choice, str):
+        with suppress(HydraException):
+            if not OverridesParser.create().parse_override(f"key={choice}").is_sweep_override():
+                return choice
+    return Transformer.str(choice)
+
+
+def _are_whole(*numbers: Any) -> bool:
+    return all(isinstance(number, int) for number in numbers)
+
+
 def _between(low: Any, high: Any, step: Any, log: bool) -> BaseDistribution:
-    if all(isinstance(number, int) for number in (low, high, step or 1)):
+    if _are_whole(low, high, step or 1):
         return IntDistribution(low, high, log, step or 1)
     return FloatDistribution(low, high, log, step)
 
@@ -125,7 +147,10 @@ def _between(low: Any, high: Any, step: Any, log: bool) -> BaseDistribution:
 def _from_fields(name: str, fields: Any) -> Parameter:
     try:
         if fields["type"] == "categorical":
-            return Parameter(name, CategoricalDistribution(fields["choices"]), {None: "null"})
+            choices = [
+                Transformer.str(c) if isinstance(c, list | dict) else c for c in fields["choices"]
+            ]
+            return Parameter(name, CategoricalDistribution(choices), {None: "null"})
         kind = {"int": int, "float": float}[fields["type"]]
         log = bool(fields.get("log"))
         step = None if log or not fields.get("step") else kind(fields["step"])

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+import hydra.utils
 import optuna
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import TaskFunction
-from hydra.utils import get_method, instantiate
+from hydra.utils import get_method
 from omegaconf import DictConfig, OmegaConf
 
 from gpusched._api.search import make_search
@@ -144,7 +146,7 @@ class StudySweeper(Multirun):
             study = optuna.create_study(
                 storage=open_storage(parsed["storage"])
                 if "storage" in parsed
-                else instantiate(storage),
+                else _instantiate(storage),
                 study_name=parsed.get("study_name"),
                 sampler=sampler,
                 pruner=optuna.pruners.NopPruner(),
@@ -162,7 +164,7 @@ class StudySweeper(Multirun):
 
     def _write_results(self, study: optuna.Study, run: RunSummary) -> None:
         """In the Optuna sweeper's form."""
-        if not (best := study.best_trials):
+        if not (best := sorted(study.best_trials, key=lambda trial: trial.number)):
             if run.calls and run.calls[-1].ended and run.calls[-1].ended.reason == "interrupted":
                 return
             raise RunFailed(f"No trial is complete, so there is no {RESULTS}.")
@@ -191,13 +193,18 @@ def make_sampler(node: Any, space: Space) -> optuna.samplers.BaseSampler | None:
         return optuna.samplers.GridSampler(grid, seed=arguments.get("seed"))
     target = target.replace("MOTPESampler", "TPESampler")
     try:
-        sampler: optuna.samplers.BaseSampler = instantiate(
-            {"_target_": target, **arguments}, _convert_="all"
-        )
+        sampler: optuna.samplers.BaseSampler = _instantiate({"_target_": target, **arguments})
     except HydraException as error:
         reason = one_line(error.__cause__ or error)
         raise SetupError(f"hydra.sweeper.sampler cannot be made: {reason}") from None
     return sampler
+
+
+def _instantiate(node: dict[str, Any] | None) -> Any:
+    """From 1.4 on, Hydra makes only what is allowed: Optuna's classes, and the application's."""
+    allowing = getattr(hydra.utils, "execution_whitelist", nullcontext)
+    with allowing("optuna.*"):
+        return hydra.utils.instantiate(node, _convert_="all")
 
 
 def _notices(own: dict[str, Any], objective: SweptApplication, study: optuna.Study) -> list[Notice]:

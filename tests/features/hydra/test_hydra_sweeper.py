@@ -33,6 +33,7 @@ def results(app):
         ("int(tag(log, interval(1, 32)))", IntDistribution(1, 32, log=True)),
         ("range(0, 10, 2)", IntDistribution(0, 10, step=2)),
         ("tag(log, range(1, 100))", IntDistribution(1, 100, log=True)),
+        ("tag(log, range(2, 16, 2))", IntDistribution(2, 16, step=2)),
         ("range(-5.5, 5.5, 0.5)", FloatDistribution(-5.5, 5.5, step=0.5)),
         ("range(3, 0, -1)", CategoricalDistribution([3, 2, 1])),
         ("choice(-5, 0.5, adam, true)", CategoricalDistribution([-5, 0.5, "adam", True])),
@@ -56,6 +57,40 @@ def test_a_choice_reaches_the_job_as_it_was_typed(choices):
     ]
     given = [parse(searched.overrides({"x": value})[0]).value() for value in drawn]
     assert repr(given) == repr(parse(f"x=[{choices}]").value())
+
+
+@pytest.mark.parametrize(
+    "searched",
+    [
+        lambda: space("""x=choice("[8, 4]", "['a b', null]", "{k: [1]}")"""),
+        lambda: space(
+            older={"x": {"type": "categorical", "choices": [[8, 4], ["a b", None], {"k": [1]}]}}
+        ),
+    ],
+)
+def test_lists_can_be_choices(searched):
+    (parameter,) = searched().parameters
+    parse = OverridesParser.create().parse_override
+    given = [parse(parameter.override(choice)).value() for choice in parameter.grid()]
+    assert given == [[8, 4], ["a b", None], {"k": [1]}]
+
+
+def test_among_equal_values_the_results_name_the_first_trial(app):
+    source = """
+@main
+def train(config):
+    touch(f"began-{HydraConfig.get().job.num}")
+    if HydraConfig.get().job.num == 0:
+        Path(to_absolute_path("first")).write_text(str(config.x))
+        until("began-2")
+    return 1
+
+train()
+"""
+    app.write(source, "x: 0")
+    app.run(SWEEPER, TWO_SLOTS, "hydra.sweeper.n_trials=3", "x=interval(0,1)")
+    first = app.sweep_dir.parents[2] / "first"
+    assert results(app)["best_params"] == {"x": float(first.read_text())}
 
 
 def test_later_overrides_win_and_other_forms_of_the_space_are_read():
@@ -107,6 +142,7 @@ train()
       - override hydra/sweeper/sampler: tpe
     hydra:
       sweeper:
+        _target_: hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper
         sampler: {seed: 1, n_startup_trials: 3}
         direction: maximize
         study_name: sums
