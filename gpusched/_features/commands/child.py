@@ -1,6 +1,7 @@
 """Runs a command as the child of a trial's process, and passes its output on as it comes."""
 
 import faulthandler
+import math
 import os
 import re
 import shlex
@@ -33,6 +34,7 @@ REPORT_DESCRIPTOR = 3  # sh can redirect to one digit only
 
 _LAST_OUTPUT_WAIT = 0.5  # a `tee` may still be writing when the command has ended
 _KILL_WAIT = 1.0
+_IDLE_WAIT, _IDLE_CPU_TIME = 1.0, 0.02  # a process that uses less in that time is idle
 _START_WAIT = 2.0
 _START_CPU_TIME = 0.1  # far more than a shell, `nohup` or `env` needs to start a program
 
@@ -50,6 +52,7 @@ class Background:
         self._has_orphans = self._detaches or any(map(_AMPERSAND.search, arguments))
         self._work: set[int] = set()
         self._spared: set[int] = set()
+        self._cpu_times: dict[int, float] = {}
         self._failed = 0
         self.is_writing = False  # output came after the command's own end
 
@@ -77,12 +80,23 @@ class Background:
                     self._spared.add(pid)
         return bool(self._work)
 
+    def is_busy(self) -> bool:
+        """Whether a process that is no companion has been computing since the last call."""
+        before, self._cpu_times = self._cpu_times, {}
+        for pid, arguments in _left_running().items():
+            if not is_companion(arguments):
+                with suppress(psutil.Error):
+                    tree = [root := psutil.Process(pid), *root.children(recursive=True)]
+                    self._cpu_times[pid] = sum(sum(each.cpu_times()[:4]) for each in tree)
+        times = self._cpu_times.items()
+        return any(used - before.get(pid, -math.inf) > _IDLE_CPU_TIME for pid, used in times)
+
     def outcome(self, any_left: bool) -> int:
         """The exit status of the work in the background."""
         for arguments in _left_running().values() if any_left else ():
             if not is_known_companion(arguments):
                 remark(
-                    f"The command left {_shown(arguments)} running, which is ended with it. If "
+                    f"The command left {_shown(arguments)} running. It is idle, and is ended. If "
                     "that is part of the work, have the command wait for it.",
                     topic="left running",
                 )
@@ -213,7 +227,7 @@ class Child:
             self._serve(deadline)
         self._serve(0)
         self._background.is_writing = self._reads > read
-        if not self._serve_while(self._has_work_left):
+        if not (self._serve_while(self._has_work_left) and self._serve_while_busy()):
             return None
         self._serve(0)
         if self._status == 0 and not self._stopped_by:
@@ -223,14 +237,30 @@ class Child:
         return None if self._stopped_by else self._status
 
     def _has_work_left(self) -> bool:
-        return self._status == 0 and self._children.any_left and self._background.is_working()
+        return self._has_leftovers() and self._background.is_working()
 
-    def _serve_while(self, holds: Callable[[], bool]) -> bool:
+    def _has_leftovers(self) -> bool:
+        return self._status == 0 and self._children.any_left
+
+    def _serve_while_busy(self) -> bool:
+        """What a program has left running without a shell's `&` is ended only once it is idle."""
+        until = 0.0
+
+        def is_due_later() -> bool:
+            return self._children.any_left and time.monotonic() < until
+
+        while self._has_leftovers() and not self._stopped_by and self._background.is_busy():
+            until = time.monotonic() + _IDLE_WAIT
+            if not self._serve_while(is_due_later, until):
+                return False
+        return True
+
+    def _serve_while(self, holds: Callable[[], bool], look_at: float = math.inf) -> bool:
         """False if the watcher wants the command ended."""
         while not self._stopped_by and holds():
             if self._watcher.wants_end():
                 return False
-            self._serve(self._watcher.next_look())
+            self._serve(min(self._watcher.next_look(), look_at))
         return True
 
     def _end_tree(self, watched: bool = False) -> None:

@@ -165,7 +165,7 @@ def run_command(
             raise _failure("start-failed", message, arguments) from None
         if status is None:
             raise optuna.TrialPruned
-        inner = watch.failures(is_ranked)
+        inner = watch.failures(is_ranked, arguments, progress.last_lines(200))
     crash = next((failure for failure in inner if failure.counts), None)
     if status == 0 and not crash:
         for failure in inner[:1]:

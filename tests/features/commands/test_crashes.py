@@ -46,7 +46,8 @@ def run(tmp_path, monkeypatch):
         with watching() as watch:
             env = os.environ | watch.variables
             ran = subprocess.run([shell, "run.sh"], env=env, capture_output=True, text=True)
-            return ran.returncode, " ".join(ran.stdout.split()), watch.failures(is_ranked)
+            failures = watch.failures(is_ranked, ran.args, ran.stderr.splitlines())
+        return ran.returncode, " ".join(ran.stdout.split()), failures
 
     return run
 
@@ -61,6 +62,7 @@ IN_ANY_SHELL = [
     ("f() { PY raises | tee log; }; f; echo done", 1),
     ("for way in raises works; do PY $way; done", 1),
     ("echo 'PY raises | tee log' > inner.sh; sh inner.sh; echo done", 1),
+    ("export PYTHONPATH=.; PY raises | tee log", 1),
     ("PY raises || true", 0),
     ("(cd . && PY raises | tee log) || :", 0),
     ("f() { PY raises; }; f || true", 0),
@@ -80,7 +82,6 @@ IN_BASH = [
     ("mkdir .; ./fit 1; echo done", 1),
     ("f() { ./fit 4 | tee log; }; f; echo done", 4),
     ("trap 'echo bye' EXIT; ./fit 4 2>&1 | grep -v x | cat", 4),
-    ("export PYTHONPATH=.; PY raises | tee log", 1),
     ("PY dies | tee log", 137),
     ("./fit 4 | tee log || true; if ./fit 4; then :; fi", 0),
     ("set -eu; n=$(ls nothing | wc -l); ls nothing | ./fit 0; ./fit 0 | ./fit 0", 0),

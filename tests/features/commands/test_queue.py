@@ -204,6 +204,14 @@ def test_a_process_left_running_is_named_unless_it_is_a_helper_of_wandb(lab, pat
     assert (f"left `{path} 600` running" in job.err) == is_named
 
 
+def test_a_process_left_running_is_waited_for_while_it_computes(lab):
+    work = "import time\nwhile time.process_time() < 1.2: pass\nopen('done', 'w').write('late')"
+    start = f"import subprocess, sys; subprocess.Popen([sys.executable, '-c', {work!r}])"
+    lab.write(start, "start.py", prelude="")
+    lab.cli("queue", "--cpu-slots", 1, "-", stdin=f"{sys.executable} start.py")
+    assert done(lab) == ["late"]
+
+
 def test_a_server_that_is_slow_to_start_is_not_taken_for_its_launcher(lab):
     program(lab, "tensorboard", "sleep 600")
     spin = "i=0; while [ $i -lt 8000 ]; do i=$((i + 1)); done"

@@ -294,6 +294,11 @@ def test_a_grid_without_a_metric_succeeds_by_exit_status(lab):
     assert "has no metric" in job.err
 
 
+def test_an_accuracy_without_a_goal_is_refused(lab):
+    space = "{command: ['true'], metric: {name: val/acc}, parameters: {x: {value: 1}}}"
+    assert "goal: maximize" in lab.cli("sweep", "--space", "-", stdin=space, status=2).err
+
+
 def test_a_missing_goal_is_to_minimize_and_priors_reach_the_command(lab):
     (lab.path / "space.yaml").write_text("""
         method: random

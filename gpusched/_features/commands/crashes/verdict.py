@@ -20,7 +20,7 @@ from gpusched._features.commands.crashes.handling import (
     names_one_of,
 )
 from gpusched._features.commands.crashes.python_exit import SHELLS
-from gpusched._features.commands.crashes.records import FailedPipeline, PythonRun, Records
+from gpusched._features.commands.crashes.records import Caller, FailedPipeline, PythonRun, Records
 from gpusched._features.commands.shell import Command, outline_of
 
 _CRASHES = ("SIGILL", "SIGABRT", "SIGBUS", "SIGFPE", "SIGKILL", "SIGSEGV")
@@ -28,6 +28,7 @@ _CRASHES = ("SIGILL", "SIGABRT", "SIGBUS", "SIGFPE", "SIGKILL", "SIGSEGV")
 CRASH_SIGNALS = {128 + signal.Signals[name]: signal.Signals[name] for name in _CRASHES}
 # Success, and the ends by a lost reader and by `kill` or `timeout`.
 _NO_FAILURES = {0, 124, *(128 + number for number in (1, 2, signal.SIGPIPE, signal.SIGTERM))}
+_TRACEBACK = "Traceback (most recent call last):"
 _BROKEN_PIPE = (1, 120)  # Python's statuses for it
 _SYSTEM_FOLDERS = ("/bin", "/usr/bin", "/sbin", "/usr/sbin")
 _INTERPRETER = re.compile(rf"python[\d.]*|Rscript|julia|node|java|{'|'.join(SHELLS)}")
@@ -50,6 +51,16 @@ def failures(records: Records, is_ranked: bool) -> Iterator[Failure]:
     watched = {_program(run.arguments) for run in records.pythons if run.status is not None}
     for pipeline in records.pipelines:
         yield from _of_pipeline(pipeline, watched)
+
+
+def shown_by_output(command: Sequence[str], last_lines: Sequence[str]) -> Iterator[Failure]:
+    """For a script of plain sh that replaces PYTHONPATH, so that its Pythons report nothing."""
+    is_named = posixpath.basename(command[0]) in ("sh", "dash")
+    script = Caller("sh", command if is_named else ["sh", command[0]]).script()
+    is_for_sh = is_named or re.match(r"#!.*[/ ](da)?sh\b", script)
+    is_unwatched = is_for_sh and "PYTHONPATH=" in script
+    if is_unwatched and _TRACEBACK in last_lines and not re.search(r"\|\||break|until", script):
+        yield Failure("python", 1, "\n".join(last_lines[last_lines.index(_TRACEBACK) :]))
 
 
 def _of_pythons(runs: Sequence[PythonRun], is_ranked: bool) -> Iterator[Failure]:

@@ -1,14 +1,14 @@
 """In a trial's process: has a command's shells and Pythons note their failures."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from gpusched._features.commands.crashes.python_exit import FILE
 from gpusched._features.commands.crashes.records import read_records
-from gpusched._features.commands.crashes.verdict import Failure, failures
+from gpusched._features.commands.crashes.verdict import Failure, failures, shown_by_output
 from gpusched._worker import patches, process_tree
 
 _BASH_FILE = str(Path(__file__).with_name("watch.bash"))
@@ -21,8 +21,12 @@ class Watch:
         if os.environ.get("BASH_ENV", _BASH_FILE) != _BASH_FILE:
             self.variables["GPUSCHED_USERS_BASH_ENV"] = os.environ["BASH_ENV"]
 
-    def failures(self, is_ranked: bool) -> list[Failure]:
-        return list(failures(read_records(self._notes.read()), is_ranked))
+    def failures(
+        self, is_ranked: bool, command: Sequence[str], last_lines: Sequence[str]
+    ) -> list[Failure]:
+        records = read_records(self._notes.read())
+        found = list(failures(records, is_ranked))
+        return found if records.pythons else [*found, *shown_by_output(command, last_lines)]
 
 
 @contextmanager

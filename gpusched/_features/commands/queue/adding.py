@@ -1,22 +1,19 @@
 """Enqueues a queue's jobs as they are needed, and those that `control add` brings."""
 
-from typing import TYPE_CHECKING
-
 import optuna
 from msgspec.structs import replace
 
+from gpusched._engine.mailbox import SerialThread
+from gpusched._engine.scheduler import Scheduler
 from gpusched._features.commands.gpu_masks import OWN_CHOICE_REMEDY, masks_in
 from gpusched._features.commands.queue.jobs import JobFile
 from gpusched._features.commands.queue.objective import ADDED_JOB
 from gpusched._model.errors import GpuschedError
 from gpusched._model.events import JobAdded
 from gpusched._model.units import counted
+from gpusched._record.recorder import Recorder
 from gpusched._record.summary import RunSummary
 from gpusched._study.job_list import enqueue_next
-
-if TYPE_CHECKING:
-    from gpusched._api.features import Parts
-    from gpusched._engine.scheduler import Scheduler
 
 
 def top_up(study: optuna.Study, in_file: int) -> None:
@@ -24,9 +21,15 @@ def top_up(study: optuna.Study, in_file: int) -> None:
     enqueue_next(study, range(1, in_file + added + 1))
 
 
-async def add_job(parts: "Parts", scheduler: "Scheduler", command: str) -> str:
+async def add_job(
+    recorder: Recorder,
+    study: optuna.Study,
+    study_thread: SerialThread,
+    scheduler: Scheduler,
+    command: str,
+) -> str:
     """One at a time. The job counts once it is in the event log: the next overwrites any other."""
-    recorder, run = parts.recorder, parts.recorder.summary
+    run = recorder.summary
     assert run.invocation
     if run.calls[-1].started.gpus and (mask := next(masks_in(command), None)):
         raise GpuschedError(
@@ -39,10 +42,10 @@ async def add_job(parts: "Parts", scheduler: "Scheduler", command: str) -> str:
     recorder.secrets.add_command([command])
 
     def enqueue() -> None:
-        parts.study.set_user_attr(f"{ADDED_JOB}{number}", command)
-        top_up(parts.study, in_file)
+        study.set_user_attr(f"{ADDED_JOB}{number}", command)
+        top_up(study, in_file)
 
-    await parts.study_thread.call(enqueue)
+    await study_thread.call(enqueue)
     course = scheduler.course
     budget = course.n_trials or 0
     if _is_over(run, budget):

@@ -1,6 +1,7 @@
 """`gpusched sweep`: from what was typed to a study and its objective."""
 
 import dataclasses
+import re
 import warnings
 from typing import Any
 
@@ -30,6 +31,11 @@ from gpusched._script.run import DEFAULT_TRIALS
 from gpusched._study import compat
 from gpusched._study.factory import directions_of, study_arguments
 from gpusched._views.console import say
+
+_OFTEN_MAXIMIZED = re.compile(
+    r"(?<![a-z])(acc|accuracy|top_?[15]|f1|au(ro)?c|m?ap|m?iou|dice|precision|recall|bleu|rouge"
+    r"|psnr|ssim|r2|score|reward|return|success)(?![a-z])(?!.*(loss|err))"
+)
 
 
 def check_sweep(typed: Invocation, session: CommandSession) -> "_Sweep":
@@ -84,12 +90,9 @@ class _Sweep:
             directions = ("minimize",)
         elif not directions and (all(space.goals) or not has_own_metrics):
             directions = tuple(goal or "minimize" for goal in space.goals)
-            self._warnings += [
-                f"The metric {name} has no goal, so it is minimized, as W&B does. If higher is "
-                "better, write goal: maximize."
-                for name, goal in zip(space.metrics, space.goals, strict=False)
-                if goal is None
-            ]
+            for name, goal in zip(space.metrics, space.goals, strict=False):
+                if goal is None:
+                    self._check_without_goal(name)
         if not directions:
             raise SetupError(
                 "A sweep has no default direction. Give --direction minimize or --direction "
@@ -101,6 +104,17 @@ class _Sweep:
                 "--metric loss --metric speed --direction minimize,maximize."
             )
         return dataclasses.replace(flags, direction=directions, sampler=sampler)
+
+    def _check_without_goal(self, name: str) -> None:
+        if self._format == stored.FORMAT and _OFTEN_MAXIMIZED.search(name.lower()):
+            raise SetupError(
+                f"The metric {name} has no goal, so W&B would minimize it. Write goal: maximize "
+                "or goal: minimize in the space file, or give --direction."
+            )
+        self._warnings.append(
+            f"The metric {name} has no goal, so it is minimized, as W&B does. If higher is "
+            "better, write goal: maximize."
+        )
 
     def _check_without_metric(self, sampler: str | None) -> None:
         is_blind = sampler in ("grid", "bruteforce", "random", "qmc")
