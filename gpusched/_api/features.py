@@ -120,9 +120,11 @@ def hooks_for(parts: Parts, artifacts: "Artifacts | None") -> Iterator["Hook"]:
     study, study_thread, disk_thread = parts.study, parts.study_thread, parts.disk_thread
     add_job = None
     if (typed := recorder.summary.invocation) and typed.command == "queue":
-        from gpusched._features.commands.queue import adding
+        from gpusched._features.commands.queue import adding, jobs, waiting
 
-        add_job = partial(adding.add_job, parts)
+        add_job = partial(adding.add_job, recorder, study, study_thread)
+        if waits := jobs.JobFile.from_args(typed.args).waits:
+            yield waiting.Waits(waits, study, recorder.summary, settings.rerun_failed)
     yield Control(recorder, pool, add_job)
     yield CodeChanges(recorder, disk_thread)
     yield BestWatcher(study, recorder, study_thread)

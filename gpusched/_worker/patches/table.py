@@ -37,7 +37,12 @@ PATCHES = {
         "mlflow.tracking.client": "_features.trackers.open_runs:note_runs",
     },
     # The command of a sweep, and the jobs of a queue.
-    "commands": {"accelerate.utils.launch": "_features.commands.accelerate:keep_to_trial"},
+    "commands": {
+        AT_START: "_features.commands.crashes.python_exit:watch",
+        "accelerate.utils.launch": "_features.commands.accelerate:keep_to_trial",
+    },
+    # An application that has chosen gpusched's sweeper.
+    "hydra": {"hydra.core.plugins": "_features.hydra.patches:make_chosen_sweeper"},
     # The command of a sweep.
     "wandb": {"wandb": "_features.wandb.patches:connect"},
     # The command of a sweep whose trial `confirm` repeats.

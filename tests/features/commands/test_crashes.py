@@ -42,7 +42,7 @@ def run(tmp_path, monkeypatch):
     (tmp_path / "fit").chmod(0o755)
 
     def run(shell, script, is_ranked=True):
-        (tmp_path / "run.sh").write_text(script.replace("PY", f"{sys.executable} t.py") + "\n")
+        (tmp_path / "run.sh").write_text(script.replace("PY ", f"{sys.executable} t.py ") + "\n")
         with watching() as watch:
             env = os.environ | watch.variables
             ran = subprocess.run([shell, "run.sh"], env=env, capture_output=True, text=True)
@@ -120,7 +120,6 @@ def test_a_watched_script_sees_what_it_would_see_otherwise(run, tmp_path):
         ("false | cat", True, ""),
         ("false | tee log && echo on", True, ""),
         ("./fit 3 2>&1 | head -n 9", True, ""),
-        ("false | sort", True, ""),
         ("false | cat || echo saved", False, "saved"),
         ("PY raises > log || echo saved", False, "saved"),
         ("yes | head -n 1 && echo on", False, "y on"),
@@ -164,5 +163,7 @@ def test_a_training_that_crashed_behind_tee_fails_with_its_traceback(lab):
     assert (trials["works"]["state"], trials["raises"]["state"]) == ("COMPLETE", "FAIL")
     assert "t.py raises` exited with status 1: ValueError: diverged" in trials["raises"]["message"]
     assert 'raise ValueError("diverged")' in lab.log(trials["raises"]["number"], "error.log")
-    job = lab.cli("queue", "--cpu-slots", 1, "-", stdin=f"bash -c '{line}' bash raises", status=1)
+    jobs = f"bash -c '{line}' bash raises\nfalse | sort\nsh -c 'kill -SEGV $$'"
+    job = lab.cli("queue", "--cpu-slots", 1, "-", stdin=jobs, status=1)
+    assert [trial["cause"] for trial in lab.trials()] == ["exit", "exit", "signal"]
     assert "ValueError: diverged" in job.err

@@ -49,6 +49,7 @@ class FailedPipeline:
 
     shell: int  # its pid
     script: str
+    is_own_line: bool  # the script is a job, or the text after `bash -c`, and no file of the user's
     commands: Sequence[str]  # as typed
     statuses: Sequence[int]
 
@@ -92,7 +93,10 @@ def _notes(notes: bytes) -> Iterator[tuple[str, int, str]]:
 def _pipeline(pid: int, content: str) -> FailedPipeline:
     folder, source, text, statuses, commands, _ = content.split("\0")
     script = (source and _read(os.path.join(folder, source))) or text
-    return FailedPipeline(pid, script, commands.split("\x1f")[:-1], [*map(int, statuses.split())])
+    is_own_line = not source or source.startswith("/proc/")
+    return FailedPipeline(
+        pid, script, is_own_line, commands.split("\x1f")[:-1], [*map(int, statuses.split())]
+    )
 
 
 def _read(path: str) -> str:

@@ -113,6 +113,7 @@ def _of_pipeline(pipeline: FailedPipeline, watched: set[str]) -> Iterator[Failur
     """`watched`: the Python programs that have told their own status."""
     commands = [next(reversed(outline_of(text).commands), None) for text in pipeline.commands]
     names = [command.name if command else "" for command in commands]
+    is_last = pipeline.is_own_line and pipeline.script.rstrip().endswith(pipeline.commands[-1])
     for index, (command, status) in enumerate(zip(commands, pipeline.statuses, strict=False)):
         readers = names[index + 1 :]
         is_cut_off = status in _BROKEN_PIPE and "head" in readers
@@ -122,7 +123,8 @@ def _of_pipeline(pipeline: FailedPipeline, watched: set[str]) -> Iterator[Failur
             continue
         if command and handling_in(pipeline.script, is_typed_as(command)):
             continue
-        counts = status in CRASH_SIGNALS or "tee" in readers or bool(command and _is_work(command))
+        is_hidden_result = "tee" in readers or is_last
+        counts = status in CRASH_SIGNALS or is_hidden_result or bool(command and _is_work(command))
         is_setup = any(map(_SETUP_TOOL.fullmatch, command.arguments[:3] if command else ()))
         yield Failure(pipeline.commands[index], status, counts=counts and not is_setup)
 
