@@ -133,7 +133,7 @@ def test_a_watched_script_sees_what_it_would_see_otherwise(run, tmp_path):
         ("{ sleep 0.1; echo late; } &", False, "late"),
         ("false & true & disown", True, ""),
         ("false | cat &", True, ""),
-        ("sh -c 'kill -9 $$' & sleep 0.1; env true", True, ""),
+        ("PY dies > log & sleep 0.3; env true", True, ""),
         ("./fit 3 & wait $!; echo on", True, "on"),
         ("for a in false true; do $a & done; wait && echo on", True, ""),
         ("sh -c 'exec sleep 99' & env true; kill $!", False, ""),

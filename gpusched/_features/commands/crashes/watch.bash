@@ -46,9 +46,9 @@ if [[ -r ${GPUSCHED_USERS_BASH_ENV-} ]]; then . "$GPUSCHED_USERS_BASH_ENV"; fi
         _gpusched_folder=$PWD _gpusched_seen='' _gpusched_started=()
         _gpusched_recent=('' '' '' '' '' '' '' '')
         set -ET
+        trap '{ : "$_"; } 2> /dev/null' RETURN # so that a function's last pipeline is looked at
         trap '{ _gpusched_exit $?; } 2> /dev/null' EXIT
         trap '{ _gpusched_failed $? "${PIPESTATUS[@]}" "$_"; } 2> /dev/null' ERR
         trap '{ _gpusched_look "${PIPESTATUS[@]}" "$_"; } 2> /dev/null' DEBUG
-        trap ': "$_"' RETURN
     fi
 } 2> /dev/null

@@ -1,23 +1,22 @@
 # A job's shell reads this file first. It makes the job last as long as its work in the background,
 # and fail if that fails. The job sets _gpusched_python, _gpusched_stopped and _gpusched_waits_for_all.
 
-_gpusched_done=' '
+_gpusched_done=' 0 '
 
 # Returns the status of the last job that has failed.
 _gpusched_wait() {
-    local pid status worst=0 pids
-    pids=" $(jobs -p | tr '\n' ' ')"
-    # Bash no longer lists a job that a signal has ended. crashes/watch.bash has noted its pid.
-    for pid in ${_gpusched_started[@]+"${!_gpusched_started[@]}"}; do
-        [[ $pid == 0 || $pids == *" $pid "* || ${_gpusched_started[pid]} != "$BASHPID" ]] && continue
-        [[ -e /proc/$pid ]] && continue
-        builtin wait "$pid" 2> /dev/null || (($? <= 128)) || pids+="$pid "
-    done
-    local IFS=' '
-    for pid in $pids; do
+    local pid status worst=0 list IFS=$' \n'
+    [[ -n ${!-} ]] || return 0
+    # In $(...), bash would not list the jobs that have ended.
+    list=$(mktemp) && jobs -p >| "$list" && list=$(cat "$list" && rm "$list") || return
+    # Nor does it list one that a signal has ended. crashes/watch.bash has noted its pid.
+    for pid in $list - "${!_gpusched_started[@]}"; do
+        if [[ $pid == - ]]; then list=; continue; fi
         [[ $_gpusched_done == *" $pid "* ]] && continue
+        [[ -z $list && ( -e /proc/$pid || ${_gpusched_started[pid]} != "$BASHPID" ) ]] && continue
         _gpusched_done+="$pid "
-        builtin wait "$pid" && status=0 || status=$?
+        builtin wait "$pid" 2> /dev/null && status=0 || status=$?
+        [[ -z $list && $status -le 128 ]] && continue
         [[ " 0 141 $_gpusched_stopped " == *" $status "* ]] || worst=$status
     done
     _gpusched_worst=$((worst ? worst : _gpusched_worst))
