@@ -1,7 +1,8 @@
 """Run folders that earlier versions made keep opening and resuming.
 
-Those in fixtures/format-1-stopped were made by commit 9d7af21, each with one slot, and stopped
-during trial 2. Only the host's identity and the paths were replaced, by @HERE@ and @PYTHON@.
+Those in fixtures/format-1-stopped were made by commit 9d7af21, and those in format-1-dad78ff by
+that commit. Each had one slot, and was stopped during trial 2. Only the host's name and the paths
+were replaced, by old-host, @HERE@ and @PYTHON@.
 """
 
 import os
@@ -12,6 +13,7 @@ import pytest
 from lab import ROOT
 
 FIXTURES = ROOT / "tests" / "fixtures"
+RELEASES = pytest.mark.parametrize("release", ["format-1-stopped", "format-1-dad78ff"])
 
 
 def unpack(lab, name):
@@ -53,25 +55,29 @@ def stand_in_slurm(lab, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "state", "shown", "printed"),
     [
-        ("script", "was killed", "x=1, rounding=round", "training with 0"),
-        ("sweep", "was interrupted", "x=4", "training with 3"),
-        ("queue", "was killed", "exited with status 1", "training with a"),
-        ("slurm", "was interrupted", "x=0.932834", "training with 0.93283"),
+        ("stopped/script", "was killed", "x=1, rounding=round", "training with 0"),
+        ("stopped/sweep", "was interrupted", "x=4", "training with 3"),
+        ("stopped/queue", "was killed", "exited with status 1", "training with a"),
+        ("stopped/slurm", "was interrupted", "x=0.932834", "training with 0.93283"),
+        ("dad78ff/sweep", "was interrupted", "x=4", "training with 3"),
     ],
 )
 def test_status_logs_and_report_open_it(lab, name, state, shown, printed):
-    unpack(lab, f"format-1-stopped/{name}")
+    unpack(lab, f"format-1-{name}")
     status = lab.cli("status", "--all", "run").out
     assert f"The run {state}" in lab.cli("status", "run").out and shown in status
     assert printed in lab.cli("logs", 0, "run").out
     pytest.importorskip("plotly")
     lab.cli("report", "run")
-    in_table = {"script": '1,"round"'}.get(name, shown)  # only the best's parameters are spelt out
+    in_table = {"stopped/script": '1,"round"'}.get(
+        name, shown
+    )  # only the best's parameters are spelt out
     assert in_table in (lab.path / "run" / "report.html").read_text()
 
 
-def test_a_scripts_run_resumes_with_the_objects_that_its_mirror_holds(lab):
-    unpack(lab, "format-1-stopped/script")
+@RELEASES
+def test_a_scripts_run_resumes_with_the_objects_that_its_mirror_holds(lab, release):
+    unpack(lab, f"{release}/script")
     assert lab.cli("resume", "run").out.splitlines() == [
         "{'weights': (1, 2)}",
         "0.25 abs (Score(x=0), Fraction(0, 1), SetupError('as a value'))",
@@ -88,8 +94,9 @@ def test_a_scripts_run_resumes_with_the_objects_that_its_mirror_holds(lab):
     ]
 
 
-def test_a_sweep_resumes_and_covers_its_grid_once(lab):
-    unpack(lab, "format-1-stopped/sweep")
+@RELEASES
+def test_a_sweep_resumes_and_covers_its_grid_once(lab, release):
+    unpack(lab, f"{release}/sweep")
     lab.cli("resume", "run")
     assert sorted(done(lab)) == ["1", "2", "3", "4"]
     trials = lab.trials("run")
@@ -98,10 +105,12 @@ def test_a_sweep_resumes_and_covers_its_grid_once(lab):
     assert (trials[3]["replaces"], trials[3]["params"]) == (2, trials[2]["params"])
 
 
-def test_a_queue_resumes_with_the_jobs_that_are_left(lab):
-    unpack(lab, "format-1-stopped/queue")
+@RELEASES
+def test_a_queue_resumes_with_the_jobs_that_are_left(lab, release):
+    unpack(lab, f"{release}/queue")
     lab.cli("resume", "run", status=1)  # b has failed
-    assert sorted(done(lab)) == ["a", "c", "d"]
+    last = "training" if release == "format-1-dad78ff" else "d"  # a setup line exports that word
+    assert sorted(done(lab)) == ["a", "c", last]
     lab.cli("resume", "run", "--rerun-failed")
     assert done(lab)[3:] == ["b"]
 
