@@ -43,7 +43,7 @@ def run_script(typed: Invocation, session: CommandSession) -> None:
     on_import("optuna", optuna.install)  # not imported here: the script may set variables first
     _command_line = sys.modules["__main__"]  # its frames still need their globals
     sys.modules["__main__"] = main
-    watch_imports(session.provenance.note_loading)
+    watch_imports(lambda path: session.provenance.note_loading([path]))
     compiled = code()
     session.provenance.note_loading([str(main.__file__)])
     session.begin_script()
