@@ -185,7 +185,7 @@ class Execution:
         pool = Pool(devices, settings, self._probe, self._nvml_thread, recorder)
         threads = self.study_thread, self._disk_thread
         isolation = Isolation(recorder, pool.changed)
-        given = Parts(settings, recorder, pool, self.study, source, *threads)
+        given = Parts(settings, recorder, pool, self.study, source, *threads, isolation)
         hooks = [*(make(given) for make in self._hook_makers), *hooks_for(given, self._artifacts)]
         environments = Environments(devices, recorder, _entry_script())
         launcher = Launcher(self._origin, environments.threads, recorder.write)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import optuna
 
     from gpusched._api.search import Search
+    from gpusched._engine.isolation import Isolation
     from gpusched._engine.mailbox import SerialThread
     from gpusched._engine.pool import Pool
     from gpusched._engine.protocols import Hook
@@ -41,6 +42,7 @@ class Parts:
     source: "StudySource"
     study_thread: "SerialThread"
     disk_thread: "SerialThread"
+    isolation: "Isolation"
 
 
 Prepared = AbstractContextManager[Callable[[Parts], "Hook"] | None]
@@ -52,14 +54,13 @@ def prepared_for(search: "Search", folder: "RunFolder") -> Iterator[Prepared]:
     Each is entered in the caller's thread, where it may add to the search's extensions, callbacks
     and notices, or refuse the run. It gives what makes its hook, and is left when the call ends.
     """
-    from gpusched._features.files.overwrites.feature import overwrite_warnings
+    from gpusched._features.files.feature import shared_files
     from gpusched._features.trackers.feature import trackers
 
     if search.settings.private:
         from gpusched._features.files.private.feature import private_paths
 
         yield private_paths(search, folder)
-    yield overwrite_warnings(search)
     yield trackers(search)
     if search.settings.early_stop:
         from gpusched._features.early_stop.setup import early_stopping
@@ -69,6 +70,7 @@ def prepared_for(search: "Search", folder: "RunFolder") -> Iterator[Prepared]:
         from gpusched._features.state.hook import bringing_state_home
 
         yield bringing_state_home(search)
+    yield shared_files(search)  # after the variables, since it needs to know who holds each record
 
 
 def lost_on_resume(folder: "RunFolder", call: int) -> Iterator[str]:

@@ -18,7 +18,7 @@ _OPTIONS = {
     "GPUs": "--gpu-memory --gpus-per-trial --ddp --total-steps --gpu-ids --use-busy-gpus "
     "--wait-timeout",
     "Failures": "--retries --max-failures --stall-timeout --grace --prune-on",
-    "Files and output": "--private --discard-state --keep-checkpoints --artifacts --quiet "
+    "Files and output": "--private --shared --discard-state --keep-checkpoints --artifacts --quiet "
     "--show-output --log-limit --tensorboard",
     "Slurm and several machines": "--slurm-nodes --sbatch --slurm-setup --slurm-python "
     "--slurm-print --slurm-detach --lease",

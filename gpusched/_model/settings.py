@@ -66,6 +66,7 @@ class Options(TypedDict, total=False):
     early_stop: str | None
     keep_checkpoints: int | None
     private: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+    shared: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
     log_limit: int | str
     start_method: StartMethod
     discard_state: bool
@@ -253,6 +254,10 @@ class Settings:
     private: tuple[Path, ...] = option(
         (), _file_or_folder, "--private", "PATH",
         "Each trial has its own version of this file or folder; the best trial's stays.",
+        repeatable=True)
+    shared: tuple[Path, ...] = option(
+        (), _file_or_folder, "--shared", "PATH",
+        "Trials may all write this file or folder at once; it is not watched for clashes.",
         repeatable=True)
     log_limit: int = option(
         100 * 2**20, parse_size, "--log-limit", "SIZE",

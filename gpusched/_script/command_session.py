@@ -60,6 +60,8 @@ class CommandSession(Session):
             self.flags["run_dir"] = self.settings.run_dir
         if self.settings.private:
             self.flags["private"] = self.settings.private
+        if self.settings.shared:
+            self.flags["shared"] = self.settings.shared
         self.root = RunFolder(self.settings.run_dir) if self.settings.run_dir else None
         self._invocation = invocation
         self._ends_at_last_call = False

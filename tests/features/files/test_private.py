@@ -5,8 +5,7 @@ import shlex
 import sys
 import tempfile
 
-import pytest
-from lab import TWO_RANKS, needs
+from lab import TWO_RANKS
 
 from gpusched._features.files.private import trees
 
@@ -121,7 +120,6 @@ def test_the_run_says_when_the_path_is_not_the_best_trials(lab):
     search(optuna.create_study(directions=["minimize"] * 2), lambda t: (objective(t), -t.number), 2)
     """)
     assert job.out.split() == ["0"] * 4
-    assert "A callback reads best.pt" in job.err
     assert "The best trial, 2, wrote no best.pt" in job.err
     assert "2 trials are best by several objectives" in job.err
 
@@ -227,29 +225,47 @@ def test_what_cannot_be_private_is_refused(lab):
     assert not (lab.path / "gpusched-runs").exists()
 
 
-@pytest.mark.frameworks
-@needs("torch", "safetensors")
-def test_torch_and_safetensors_are_warned_of_and_then_private(lab):
-    source = """
-    import torch, safetensors.torch
+def test_a_storage_stays_shared_modes_are_kept_and_a_failed_placement_fails_the_run(lab):
+    job = lab.python("""
+    import errno, shutil
+    from optuna.storages.journal import JournalFileBackend, JournalStorage
 
     def objective(trial):
-        meet(trial, 2)
-        own = {"w": torch.full([100], trial.number)}
-        torch.save(own, "best.pt")
-        safetensors.torch.save_file(own, "best.safetensors")
-        batches = torch.utils.data.DataLoader(range(4), num_workers=1)
-        return len(list(batches)) - torch.load("best.pt")["w"][0] % 2
+        assert os.stat("out").st_mode & 0o777 == 0o700
+        assert len(optuna.load_study(study_name="s", storage=storage()).trials) > trial.number
+        os.makedirs("out/made", mode=0o750), Path("out/made/model").write_text(str(trial.number))
+        return trial.number
 
-    gpusched.optimize(optuna.create_study(), objective, 2, cpu_slots=2)
-    print("with private", file=sys.stderr)
-    gpusched.optimize(optuna.create_study(), objective, 3, cpu_slots=2, private=[*Path().glob("best.*")])
-    print(int(torch.load("best.pt")["w"][0]), int(safetensors.torch.load_file("best.safetensors")["w"][0]))
-    """
-    job = lab.python(source)
-    shared, private = job.err.split("with private")
-    assert "Trials 0 and 1 ran side by side and both overwrote best.pt" in shared
-    assert "overwrote" not in private and job.out == "1 1\n"
+    for storage in (lambda: "sqlite:///out/s.db", lambda: JournalStorage(JournalFileBackend("out/s"))):
+        shutil.rmtree("out", ignore_errors=True), os.mkdir("out", 0o700)
+        study = optuna.create_study(study_name="s", storage=storage())
+        gpusched.optimize(study, objective, 2, cpu_slots=2, private="out")
+        values = [trial.value for trial in optuna.load_study(study_name="s", storage=storage()).trials]
+        print(values, open("out/made/model").read(), oct(os.stat("out/made").st_mode & 0o777))
+
+    def full(source, target, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    shutil.copy2 = full
+    try:
+        gpusched.optimize(optuna.create_study(), lambda t: Path("new").write_text("x"), 1, cpu_slots=1, private="new")
+    except gpusched.RunFailed as error:
+        print(error)
+    """)
+    *searches, failure = job.out.splitlines()
+    assert searches == ["[0.0, 1.0] 0 0o750"] * 2
+    assert "cannot be put in place" in failure and "No space left" in failure
+    assert not [*lab.path.glob("gpusched-runs/*/**/private/**/out/s*")]
+
+
+def test_what_a_trial_left_alone_is_not_put_back(tmp_path):
+    path, own, start = (tmp_path / name for name in ("path", "own", "start"))
+    path.mkdir()
+    (path / "passing").touch()
+    trees.copy(path, start), trees.copy(path, own)
+    (path / "passing").unlink(), (own / "model").touch()
+    trees.put_in_place(path, own, start, [], tmp_path / "spare")
+    assert os.listdir(path) == ["model"]
 
 
 def test_a_file_and_a_folder_may_take_each_others_place(tmp_path):

@@ -1,29 +1,31 @@
 """--private in the scheduler: what it refuses, each attempt's versions, and the run's end."""
 
+import fcntl
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpusched._engine.protocols import Hook
+from gpusched._features.files.extension import VERSIONS
+from gpusched._features.files.places import base_of, shown, storage_files
 from gpusched._features.files.private import trees
-from gpusched._features.files.private.lending import Loan
-from gpusched._features.files.private.redirection import VERSIONS, OwnVersions, obstacle, redirect
+from gpusched._features.files.private.redirection import obstacle, redirect
 from gpusched._features.files.private.versions import Versions
-from gpusched._model.errors import SetupError, one_line
+from gpusched._model.errors import RunFailed, SetupError, one_line
 from gpusched._model.units import show_size
 from gpusched._record.folder import RunFolder
-from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 
 if TYPE_CHECKING:
     from gpusched._api.features import Parts
     from gpusched._api.search import Search
     from gpusched._engine.attempt import Attempt
+    from gpusched._engine.scheduler import Scheduler
 
 MOST_BYTES, MOST_FILES = 50 * 2**30, 100_000
 _INSTEAD = "Have each trial write to gpusched.current().dir, or {trial_dir} in a sweep."
@@ -33,11 +35,28 @@ _INSTEAD = "Have each trial write to gpusched.current().dir, or {trial_dir} in a
 def private_paths(search: "Search", folder: RunFolder) -> Iterator[Callable[["Parts"], Hook]]:
     paths = _outermost(search.settings.private)
     for path in paths:
-        _check(path, folder)
+        _check(path, folder, storage_files(search.work.study))
     if reason := obstacle():
         raise SetupError(f"--private (private=) cannot work: {reason}. {_INSTEAD}")
-    search.work.extensions.insert(0, OwnVersions())
     yield partial(PrivatePaths, paths, bool(search.hooks.callbacks))
+
+
+def restore_originals(paths: Sequence[Path], folder: RunFolder, call: int) -> None:
+    """Makes the paths hold what the trials of that `optimize` call found there."""
+    run = folder.summary()
+    storage = os.path.basename(run.calls[-1].started.storage or "").partition("?")[0]
+    for path in _outermost(paths):
+        versions = Versions(path, shown(path, base_of(run)), folder)
+        if versions.has_original(call):
+            for name, _ in reversed([*trees.entries(path)]):
+                entry = path / name
+                is_storage = storage and entry.name.startswith(storage)
+                with suppress(OSError):  # a folder that holds the storage
+                    if trees.stamp(entry) == trees.FOLDER:
+                        entry.rmdir()
+                    elif not is_storage:
+                        entry.unlink()
+            trees.copy(versions.before(call), path)
 
 
 def redirect_to_scratch(paths: Sequence[Path], scratch: Path, folder: RunFolder, call: int) -> None:
@@ -45,7 +64,7 @@ def redirect_to_scratch(paths: Sequence[Path], scratch: Path, folder: RunFolder,
     places: dict[str, str] = {}
     try:
         for path in _outermost(paths):
-            stored = Versions(path, _shown(path, _base(folder.summary())), folder)
+            stored = Versions(path, shown(path, base_of(folder.summary())), folder)
             source = stored.before(call) if stored.has_original(call) else path
             trees.copy(source, version := scratch.resolve() / "private" / path.relative_to("/"))
             places[str(path)] = str(version.parent)
@@ -54,19 +73,11 @@ def redirect_to_scratch(paths: Sequence[Path], scratch: Path, folder: RunFolder,
         raise SetupError(f"--private (private=) cannot work: {error}.") from None
 
 
-def _base(run: RunSummary) -> str:
-    return os.path.realpath(run.invocation.cwd if run.invocation else ".")
-
-
-def _shown(path: Path, base: str) -> str:
-    return str(path).removeprefix(f"{base}/")
-
-
 def _outermost(paths: Sequence[Path]) -> list[Path]:
     return [path for path in dict.fromkeys(paths) if not set(path.parents).intersection(paths)]
 
 
-def _check(path: Path, folder: RunFolder) -> None:
+def _check(path: Path, folder: RunFolder, storage: Sequence[str]) -> None:
     def refused(reason: str) -> SetupError:
         return SetupError(f"--private {path} (private=) {reason}")
 
@@ -74,6 +85,8 @@ def _check(path: Path, folder: RunFolder) -> None:
         raise refused("holds the run folder. Name the files or folders that trials write.")
     if path.is_relative_to(folder.path.resolve()):
         raise refused("lies in the run folder. Name a path outside it.")
+    if str(path) in storage:
+        raise refused("is the study's storage, which all trials share.")
     if set("*?").intersection(path.name) and not os.path.lexists(path):
         raise refused("is a pattern. Name each file, or have trials write them to one folder.")
     size = 0
@@ -93,10 +106,15 @@ class PrivatePaths(Hook):
         self._recorder, self._disk_thread = parts.recorder, parts.disk_thread
         self._run, self._folder = parts.recorder.summary, parts.recorder.folder
         self._call = self._run.calls[-1].started.call
-        self._shown = partial(_shown, base=_base(self._run))
+        self._shown = partial(shown, base=base_of(self._run))
         self._all = [Versions(path, self._shown(path), self._folder) for path in paths]
         self._is_confirming = getattr(self._run.invocation, "command", None) == "confirm"
-        self._lends = has_callbacks and not self._is_confirming
+        self._has_callbacks = has_callbacks and not self._is_confirming
+        self._storage = storage_files(parts.study)
+        self._fail: Callable[[RunFailed], None] = lambda error: self._recorder.warn(str(error))
+
+    async def during_run(self, scheduler: "Scheduler") -> None:
+        self._fail = scheduler.fail
 
     async def before_attempt(self, attempt: "Attempt") -> None:
         places = await self._disk_thread.call(self._begin, self._run.trials[attempt.number])
@@ -107,12 +125,12 @@ class PrivatePaths(Hook):
         last = trial.number if len(trial.attempts) > 1 else trial.replaces
         checkpoint = self._folder.checkpoint(self._run.origin_of(trial.number))
         goes_on = checkpoint.is_dir() and any(checkpoint.iterdir())
-        places: dict[str, str] = {}
+        places = {file: file for file in self._storage}  # first, since the first match counts
         for versions in self._all:
             source = self._original(versions)
             if goes_on and last is not None and os.path.lexists(versions.of_trial(last)):
                 source = versions.of_trial(last)
-            places[str(versions.path)] = str(versions.begin(trial.number, source))
+            places |= versions.begin(trial.number, source)
         return places
 
     def _original(self, versions: Versions) -> Path:
@@ -120,24 +138,38 @@ class PrivatePaths(Hook):
         search = replace(versions, folder=RunFolder(self._folder.path.parent))
         if self._is_confirming and search.has_original(0):
             return search.before(0)
-        versions.save_original(self._call)
+        versions.save_original(self._call, self._storage)
         return versions.before(self._call)
 
     def after_tell(self, number: int) -> None:
         for versions in self._all:
             self._disk_thread.submit(versions.drop_if_unwritten, number, self._call)
 
-    def around_tell(self, number: int, outcome: object) -> AbstractContextManager[None]:
-        if not self._lends:
-            return nullcontext()
-        return Loan(self._all, number, self._call, self._on_spared, self._on_unwritten).offered()
+    @contextmanager
+    def around_tell(self, number: int, outcome: object) -> Iterator[None]:
+        """Callbacks run in the script's process, so the trial's versions are put at the paths."""
+        written = (each for each in self._all if each.is_written(number, self._call))
+        with ExitStack() as stack:
+            for index, versions in enumerate(written if self._has_callbacks else ()):
+                if index == 0:  # other nodes' callbacks use the same paths
+                    lock = stack.enter_context(versions.lock_file.open("a"))
+                    with suppress(OSError):
+                        fcntl.lockf(lock, fcntl.LOCK_EX)
+                stack.callback(self._take_back, versions, number)
+                try:
+                    self._on_spared(versions, versions.settle(number, self._call))
+                except OSError as error:
+                    raise self._not_in_place(versions, error) from None
+            yield
 
-    def _on_unwritten(self, versions: Versions) -> None:
-        text = (
-            f"A callback reads {versions.name} where its trial wrote nothing, and other trials' "
-            f"versions are not there (--private). A trial's own is {self._of_any(versions)}."
+    def _take_back(self, versions: Versions, number: int) -> None:
+        self._on_spared(versions, versions.take_back(number, self._call))
+
+    def _not_in_place(self, versions: Versions, error: OSError) -> RunFailed:
+        return RunFailed(
+            f"A trial's version of {versions.name} cannot be put in place: {one_line(error)}. "
+            f"Each trial's is {self._of_any(versions)}. Mend that, then resume."
         )
-        self._recorder.say(text, warning=True, topic=text)
 
     def _on_spared(self, versions: Versions, spare: Path | None) -> None:
         if spare:
@@ -157,10 +189,7 @@ class PrivatePaths(Hook):
             try:
                 await self._disk_thread.call(self._settle, versions)
             except OSError as error:
-                self._recorder.warn(
-                    f"{versions.name} may not hold the best trial's version: {one_line(error)}. "
-                    f"Each trial's is {self._of_any(versions)}; `gpusched resume` tries again."
-                )
+                self._fail(self._not_in_place(versions, error))
 
     def _settle(self, versions: Versions) -> None:
         run, name, warn = self._run, versions.name, self._recorder.warn

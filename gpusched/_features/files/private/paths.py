@@ -39,5 +39,5 @@ class PathMap(View):
         if folder not in self._parents:
             return None
         private = [path for path in self._private if os.path.dirname(path) == folder]
-        names = [*os.listdir(folder), *map(os.path.basename, private)]
+        names = [*os.listdir(self.find(folder)), *map(os.path.basename, private)]
         return {name: self.find(os.path.join(folder, name)) for name in names}

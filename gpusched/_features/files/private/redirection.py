@@ -1,11 +1,9 @@
 """Puts a trial's process, with all that it will start, under a tracer of its own."""
 
-import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -13,17 +11,6 @@ from gpusched._features.files.private.paths import Observer, PathMap
 from gpusched._features.files.temporary import with_temporary_files
 from gpusched._model.interpreter import python_command
 from gpusched._tracing import attaching
-
-VERSIONS = "GPUSCHED_PRIVATE"  # the folder of each private path's version, as JSON
-
-
-class OwnVersions:
-    """The extension."""
-
-    @contextmanager
-    def around(self, trial: object) -> Iterator[None]:
-        redirect(json.loads(os.environ.pop(VERSIONS)))
-        yield
 
 
 def redirect(folders: Mapping[str, str], observer: Observer | None = None) -> None:

@@ -4,11 +4,13 @@ import hashlib
 import os
 import tempfile
 import time
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpusched._features.files.private import trees
+from gpusched._features.files.temporary import with_temporary_files
 from gpusched._record.folder import RunFolder
 
 
@@ -44,7 +46,7 @@ class Versions:
         """Whether `before` can be relied on. It is missing if the path was."""
         return self._mark(call).exists()
 
-    def save_original(self, call: int) -> None:
+    def save_original(self, call: int, storage: Container[str]) -> None:
         """Once, since on resume the path may hold a trial's version already."""
         if (mark := self._mark(call)).exists():
             return
@@ -52,7 +54,7 @@ class Versions:
         if os.path.lexists(self.path) and not os.path.lexists(self.before(call)):
             self.before(call).parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._home) as scratch:
-                trees.copy(self.path, whole := Path(scratch, "copy"), durably=True)
+                trees.copy(self.path, whole := Path(scratch, "copy"), durably=True, skip=storage)
                 try:
                     whole.replace(self.before(call))
                 except OSError:
@@ -60,16 +62,17 @@ class Versions:
                         raise
         mark.touch()
 
-    def begin(self, number: int, source: Path) -> Path:
-        """Gives the trial its version, and returns the folder that it is in."""
+    def begin(self, number: int, source: Path) -> dict[str, str]:
+        """Gives the trial its version. Returns the place of the path and of its temporary files."""
         if source != (own := self.of_trial(number)):
             trees.remove(own)
             trees.copy(source, own)
-        return own.parent.resolve()
+        folder = own.parent.resolve()
+        return {str(each): str(folder / each.name) for each in with_temporary_files(self.path)}
 
-    def is_written(self, number: int, call: int, inside: Path = Path()) -> bool:
-        own = self.of_trial(number) / inside
-        return os.path.lexists(own) and trees.differ(own, self.before(call) / inside)
+    def is_written(self, number: int, call: int) -> bool:
+        own = self.of_trial(number)
+        return os.path.lexists(own) and trees.differ(own, self.before(call))
 
     def drop_if_unwritten(self, number: int, call: int) -> None:
         with suppress(OSError):

@@ -1,0 +1,63 @@
+"""Puts the parts that isolate trials' files together for one `optimize` call."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from gpusched._engine.protocols import Hook
+from gpusched._features.files.extension import IsolateFiles
+from gpusched._features.files.places import base_of, shown, storage_files
+from gpusched._features.files.private.redirection import obstacle
+from gpusched._features.files.sharing.appends import Appends
+from gpusched._features.files.sharing.clashes import Clashes
+from gpusched._features.files.sharing.exempt import Exemptions
+from gpusched._features.files.sharing.hook import SharedFiles
+from gpusched._features.files.sharing.observer import Observer
+from gpusched._features.files.sharing.roots import Roots
+from gpusched._features.files.sharing.store import Store
+from gpusched._features.files.sharing.watch import Clash, Watch
+from gpusched._features.files.sharing.writes import WriteLog
+from gpusched._features.files.temporary import with_temporary_files
+from gpusched._tracing.seccomp import listener_program
+
+if TYPE_CHECKING:
+    from gpusched._api.features import Parts
+    from gpusched._api.search import Search
+
+
+@contextmanager
+def shared_files(search: "Search") -> Iterator[Callable[["Parts"], Hook] | None]:
+    search.work.extensions.insert(0, IsolateFiles())
+    if any(path == path.parent for path in search.settings.shared):
+        yield None
+        return
+    with suppress(OSError):  # an unknown machine is explained when a trial cannot be observed
+        listener_program(False)  # made now, so that forked trials have it
+    with ExitStack() as resources:
+        yield partial(_make_hook, resources, bool(search.hooks.callbacks))
+
+
+def _make_hook(resources: ExitStack, has_callbacks: bool, parts: "Parts") -> Hook:
+    run, folder, settings = parts.recorder.summary, parts.recorder.folder, parts.settings
+    base, home = base_of(run), folder.home / "private" / f"automatic-{run.calls[-1].started.call}"
+    private = (each for path in settings.private for each in with_temporary_files(path))
+    own = map(str, [folder.path.resolve(), *private, *settings.shared])
+    exemptions = Exemptions([*own, *storage_files(parts.study)], os.getcwd(), os.environ)
+    common = base, os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), sys.prefix
+    protected = [*exemptions.paths, *map(os.path.realpath, common), "/dev/shm", "/tmp"]
+    log, name = WriteLog(), partial(shown, base=base)
+    roots = Roots(home / "paths", protected, log.locked)
+    if roots.paths and obstacle():  # the run is resumed on another machine
+        roots.paths = []
+
+    def on_clash(clash: Clash) -> None:
+        parts.disk_thread.mailbox.post(lambda: clashes.add(clash))
+
+    watch = Watch(log, Appends(), roots, exemptions, on_clash)
+    clashes, store = Clashes(parts, watch, name), Store(home / "versions", log)
+    observer = resources.enter_context(closing(Observer()))
+    return SharedFiles(parts, observer, watch, clashes, store, name, has_callbacks)

@@ -1,0 +1,155 @@
+"""Which trials have written which shared paths, and when two of them clash."""
+
+import math
+import os
+import re
+import stat
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpusched._features.files.private import trees
+from gpusched._tracing.syscalls import Effect
+from gpusched._tracing.views import Use
+
+REMOVALS = Effect.REMOVE, Effect.MOVE_FROM
+REPLACEMENTS = Effect.OVERWRITE, Effect.CREATE, Effect.MOVE_TO, *REMOVALS
+_LOCK_FILE = re.compile(r"(\b|_)lock[^/]*$", re.IGNORECASE)
+_SQLITE_COMPANION = re.compile(r"-(journal|wal|shm)$")
+_RACE_SECONDS = 0.1  # between a program's test that a file is missing and its creating it
+
+
+@dataclass(slots=True)
+class Write:
+    """All that one trial has done to one path."""
+
+    at: float
+    before: trees.Stamp | None  # None if the path did not exist
+    effects: set[Effect] = field(default_factory=set)
+    backup: Path | None = None
+    is_removed: bool = False
+
+    @property
+    def replaces(self) -> bool:
+        return not self.effects.isdisjoint(REPLACEMENTS)
+
+
+@dataclass(eq=False)
+class Writer:
+    """A trial, from its first attempt after any that was discarded."""
+
+    number: int
+    began: float = field(default_factory=time.monotonic)
+    began_ns: int = field(default_factory=time.time_ns)  # on the clock of files' times
+    accepted: float = math.inf
+    records: frozenset[str] = frozenset()  # the variables of that kind which it has assigned
+    writes: dict[str, Write] = field(default_factory=dict)
+
+    @property
+    def is_accepted(self) -> bool:
+        return self.accepted < math.inf
+
+    def overlaps(self, other: "Writer") -> bool:
+        """Whether plain Python would not have shown this trial the other's finished work."""
+        return other is not self and (other.accepted > self.began or other.number > self.number)
+
+
+def with_content(uses: list[Use], source: str) -> Iterator[Use]:
+    """The uses of one call, and for a renamed folder those of all in it. `source` is its place."""
+    is_rename = uses[0].effect == Effect.MOVE_FROM
+    for name in [name for name, _ in trees.entries(Path(source))] if is_rename else [""]:
+        for use in uses:
+            yield use._replace(path=f"{use.path}/{name}") if name else use
+
+
+class WriteLog:
+    """Any thread may call it."""
+
+    def __init__(self) -> None:
+        self.locked: set[str] = set()  # the files whose users take turns by locking them
+        self._writers: dict[str, list[Writer]] = {}
+        self._accepted: deque[Writer] = deque()
+        self._lock = threading.RLock()
+
+    def add(self, writer: Writer, use: Use, may_clash: bool) -> Write | list[Writer]:
+        """Notes a use that is about to happen, or returns the trials with which it clashes."""
+        with self._lock:
+            now, path = trees.stamp(use.path), use.path
+            if not self._matters(writer, use, now):
+                return []
+            is_lock = _LOCK_FILE.search(path) and self._holds_no_data(path, now)
+            is_checked = may_clash and use.effect in REPLACEMENTS and not is_lock
+            if is_checked and (rivals := self.rivals(writer, path)):
+                return rivals
+            if path not in writer.writes:
+                writer.writes[path] = Write(time.monotonic(), now)
+                self._writers.setdefault(path, []).append(writer)
+            write = writer.writes[path]
+            write.effects.add(use.effect)
+            write.is_removed = use.effect in REMOVALS and now is not None
+            return write
+
+    def _matters(self, writer: Writer, use: Use, now: trees.Stamp | None) -> bool:
+        """False for a call that will fail, and for one on a file that is made to be shared."""
+        path, effect, writers = use.path, use.effect, self._writers.get(use.path, ())
+        if (database := _SQLITE_COMPANION.sub("", path)) != path and database in self.locked:
+            return False
+        if now is None:
+            return effect not in (Effect.UPDATE, Effect.APPEND) or bool(use.flags & os.O_CREAT)
+        if effect == Effect.CREATE:
+            recently = time.monotonic() - _RACE_SECONDS
+            return any(other.writes[path].at > recently for other in writers if other != writer)
+        if now == trees.FOLDER:
+            return effect in (Effect.MAKE_FOLDER, Effect.MOVE_TO, *REMOVALS)
+        if effect in REMOVALS and not writers and now[2] >= writer.began_ns:
+            return False  # mkstemp or shm_open has made it, which is not observed
+        return now[0] in (stat.S_IFREG, stat.S_IFLNK) and effect != Effect.MAKE_FOLDER
+
+    def _holds_no_data(self, path: str, now: trees.Stamp | None) -> bool:
+        return now is None or now[1] == 0 or now[0] == stat.S_IFLNK or path in self.locked
+
+    def others(self, writer: Writer, path: str) -> list[Writer]:
+        with self._lock:
+            return [other for other in self._writers.get(path, ()) if other is not writer]
+
+    def rivals(self, writer: Writer, path: str) -> list[Writer]:
+        """Those that overlap the writer, unless they have removed the file that they made."""
+
+        def has_left(write: Write) -> bool:
+            return write.is_removed and write.before is None and not os.path.lexists(path)
+
+        others = filter(writer.overlaps, self.others(writer, path))
+        return [other for other in others if not has_left(other.writes[path])]
+
+    def changed_in_place(self, writer: Writer) -> list[tuple[str, list[Writer]]]:
+        """The clashes that show only at the writer's end.
+
+        A file that is opened for update may be only read, or be locked after it is opened.
+        """
+        found = []
+        for path, write in [*writer.writes.items()]:
+            if Effect.UPDATE not in write.effects or path in self.locked:
+                continue
+            now, rivals = trees.stamp(path), self.rivals(writer, path)
+            earlier = {each.writes[path].before for each in (writer, *rivals)}
+            if rivals and now and now[1] and earlier != {now}:
+                found.append((path, rivals))
+        return found
+
+    def accept(self, writer: Writer, oldest: float) -> None:
+        """`oldest`: when the first of the open trials began. What ended before is forgotten."""
+        writer.accepted = time.monotonic()
+        if writer.writes:
+            self._accepted.append(writer)
+        while self._accepted and self._accepted[0].accepted < oldest:
+            self.forget(self._accepted.popleft())
+
+    def forget(self, writer: Writer) -> None:
+        with self._lock:
+            for path in writer.writes:
+                self._writers[path].remove(writer)
+                if not self._writers[path]:
+                    del self._writers[path]

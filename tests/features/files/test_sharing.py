@@ -1,0 +1,378 @@
+"""Trials that write one path, with no option given. Plain Python says what is right."""
+
+import json
+import os
+import shlex
+import sys
+import textwrap
+
+import pytest
+from lab import PRELUDE
+
+from gpusched._features.files.sharing.exempt import Exemptions
+from gpusched._features.files.sharing.history import LAST_WRITER, History
+
+TWO = ("--cpu-slots", 2)
+SERIAL = "one at a time"
+
+# Each case runs in a folder of its own. `together` holds the first attempts of trials 0 to 2 until
+# all have come, and `after` until another trial has been told. Neither waits under plain Python.
+HARNESS = """
+import ctypes, multiprocessing, shutil, sqlite3, struct
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+HOME, PLAIN = Path(__file__).parent, "plain" in sys.argv
+VALUES = [5, 1, 3, 6, 2, 4]
+
+def signs():
+    return HOME / "signs" / Path.cwd().name
+
+def is_first_attempt():
+    return not PLAIN and gpusched.current().attempt == 0
+
+def together(trial, place=""):
+    if is_first_attempt() and trial.number < 3:
+        (signs() / f"{place}-{trial.number}").touch()
+        for number in range(3):
+            until(signs() / f"{place}-{number}")
+
+def after(number):
+    if is_first_attempt():
+        until(signs() / f"told-{number}")
+
+def files():
+    found = (p for p in Path().rglob("*") if p.is_file() and "gpusched-runs" not in p.parts)
+    return {str(p): p.read_text(errors="replace") for p in found}
+
+def search(objective, n_trials=6, before="", look=files, callbacks=(), **options):
+    folder = HOME / ("plain" if PLAIN else "parallel") / objective.__name__
+    folder.mkdir(parents=True), os.chdir(folder), signs().mkdir(parents=True, exist_ok=True)
+    subprocess.run(before, shell=True, check=True)
+    study = optuna.create_study()
+    print("CASE", objective.__name__, file=sys.stderr)
+    if PLAIN:
+        study.optimize(objective, n_trials, callbacks=callbacks)
+    else:
+        told = lambda study, trial: (signs() / f"told-{trial.number}").touch()
+        options = {"shared": HOME / "signs", "callbacks": [*callbacks, told]} | options
+        gpusched.optimize(study, objective, n_trials, cpu_slots=3, **options)
+    print(json.dumps([objective.__name__, [t.value for t in study.trials], look()]))
+
+def forbid(*calls):
+    "As a container's profile may: the calls fail with EPERM."
+    numbers = {"ptrace": (101, 117), "seccomp": (317, 277)}
+    rules = [(0x20, 0, 0, 0)]
+    for call in calls:
+        rules += [(0x15, 0, 1, numbers[call][os.uname().machine == "aarch64"]), (6, 0, 0, 0x50001)]
+    rules.append((6, 0, 0, 0x7FFF0000))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+    ctypes.CDLL(None).prctl(38, 1, 0, 0, 0)
+    ctypes.CDLL(None).prctl(22, 2, (ctypes.c_ulong * 2)(len(rules), ctypes.addressof(code)))
+
+def loaded_back(trial):
+    os.mkdir(f"own-{trial.number}")
+    with open("log", "a") as log:
+        print("began", trial.number, file=log)
+    together(trial)
+    Path("model.pt").write_text(str(VALUES[trial.number]))
+    together(trial, "saved")
+    return int(Path("model.pt").read_text())
+
+def sorted_log():
+    return files() | {"log": sorted(Path("log").read_text().splitlines())}
+
+def keep_best(trial):
+    global best
+    loss = VALUES[trial.number]
+    together(trial)
+    if trial.number in (0, 2):
+        after(1)
+    if loss < best:
+        best = loss
+        Path("best.pt").write_text(str(loss))
+    Path("last.pt").write_text(str(loss))
+    return loss
+
+best = 99
+"""
+
+
+def compare(lab, source, *arguments):
+    """Returns what each case has said, once all have ended as under plain Python."""
+    program = lab.write(source, "program.py", PRELUDE + textwrap.dedent(HARNESS))
+    right = lab.spawn(sys.executable, program, "plain").finish().out.splitlines()
+    job = lab.spawn(sys.executable, program, *arguments).finish()
+    assert [*map(json.loads, job.out.splitlines())] == [*map(json.loads, right)], job.err
+    return dict(case.split("\n", 1) for case in job.err.split("CASE ")[1:])
+
+
+def test_each_trial_reads_back_its_own_file_and_the_last_ones_stays(lab, method):
+    source = """
+    if __name__ == "__main__":
+        options = {} if PLAIN else {"start_method": sys.argv[1]}
+        search(loaded_back, 4, "echo old > model.pt", sorted_log, **options)
+    """
+    (said,) = compare(lab, source, method).values()
+    assert "both write model.pt, so each trial gets its own version" in said
+    assert "Warning" not in said
+
+
+def test_any_way_of_writing_one_path_stays_parallel(lab):
+    source = """
+    def by_other_programs(trial):
+        together(trial)
+        script = f"echo {VALUES[trial.number]} > tmp$$ && mv tmp$$ model && cat model"
+        return int(subprocess.check_output(script, shell=True))
+
+    def through_a_temporary_name(trial):
+        together(trial)
+        Path("saving").write_text(str(VALUES[trial.number]))
+        together(trial, "saved")
+        os.replace("saving", "model")
+        return int(Path("model").read_text())
+
+    def removed_and_appended(trial):
+        together(trial)
+        Path("curve").unlink(missing_ok=True)
+        together(trial, "removed")
+        with open("curve", "a") as curve:
+            curve.write("x" * VALUES[trial.number])
+        return os.path.getsize("curve")
+
+    def numbered_folders(trial):
+        together(trial)
+        for step in (10, 20, 30):
+            os.makedirs(f"out/step-{step}", exist_ok=True)
+            Path(f"out/step-{step}/model").write_text(str(VALUES[trial.number]))
+        with open("out/log", "a") as log:
+            print(trial.number, file=log)
+        together(trial, "saved")
+        return int(Path("out/step-10/model").read_text())
+
+    def by_some_trials(trial):
+        together(trial)
+        if trial.number in (0, 2, 4):
+            Path("even").write_text(str(trial.number))
+        return VALUES[trial.number]
+
+    def filled_on_first_use(trial):
+        is_missing = not os.path.exists("data")
+        together(trial)
+        if is_missing:
+            Path("data").write_text("7")
+        together(trial, "saved")
+        return int(Path("data").read_text())
+
+    for objective in (by_other_programs, through_a_temporary_name, removed_and_appended):
+        search(objective, 4)
+    search(numbered_folders, 4, look=lambda: files() | {"out/log": sorted(open("out/log"))})
+    search(by_some_trials)
+    search(filled_on_first_use)
+    """
+    for case, said in compare(lab, source).items():
+        assert "own version" in said and "Warning" not in said, case
+
+
+def test_a_file_that_goes_with_a_record_is_the_record_holders(lab):
+    source = """
+    def by_the_studys_best(trial):
+        loss, done = VALUES[trial.number], [t.value for t in trial.study.trials if t.value]
+        together(trial)
+        if loss < min(done, default=99):
+            Path("best.pt").write_text(str(loss))
+        together(trial, "saved")
+        return loss
+
+    def with_a_callback(trial):
+        together(trial)
+        Path("last.pt").write_text(str(VALUES[trial.number]))
+        if trial.number == 1:
+            until(signs() / "told-2") if not PLAIN else None
+        return VALUES[trial.number]
+
+    def copy_if_best(study, trial):
+        assert Path("last.pt").read_text() == str(VALUES[trial.number])
+        if study.best_trial.number == trial.number:
+            shutil.copy("last.pt", "best.pt")
+
+    search(keep_best)
+    search(by_the_studys_best, 3)
+    search(with_a_callback, 3, callbacks=[copy_if_best])
+    """
+    for case, said in compare(lab, source).items():
+        assert "Warning" not in said, case
+
+
+def test_a_trial_that_builds_on_a_file_runs_after_the_others(lab):
+    source = """
+    def rewritten(trial):
+        rows = json.loads(Path("rows").read_text()) if os.path.exists("rows") else []
+        together(trial)
+        Path("rows").write_text(json.dumps([*rows, trial.number]))
+        together(trial, "saved")
+        return len(rows)
+
+    def updated_in_place(trial):
+        with open("count", "r+") as file:
+            count = int(file.read()) + 1
+            together(trial)
+            file.seek(0), file.write(str(count))
+        together(trial, "saved")
+        return count
+
+    def folder_made_anew(trial):
+        together(trial)
+        shutil.rmtree("out")
+        together(trial, "removed")
+        os.mkdir("out"), Path(f"out/{trial.number}").touch()
+        return len(os.listdir("out"))
+
+    search(rewritten)
+    search(updated_in_place, before="echo 0 > count")
+    search(folder_made_anew, 3, "mkdir out; echo old > out/old")
+    """
+    said = compare(lab, source)
+    assert "reads count, which other trials write" in said["updated_in_place"]
+    assert said["rewritten"].count(SERIAL) == 1
+
+
+@pytest.mark.parametrize(
+    ("calls", "reason"),
+    [("ptrace", "ptrace is not allowed"), ("ptrace seccomp", "cannot be observed")],
+)
+def test_trials_take_turns_where_they_cannot_have_versions(lab, calls, reason):
+    source = """
+    forbid(*sys.argv[1:]) if not PLAIN else None
+    if "seccomp" in sys.argv:
+        together = after = lambda *_: None
+    search(loaded_back, 4, "echo old > model.pt", sorted_log)
+    search(keep_best, 4)
+    """
+    for said in compare(lab, source, *calls.split()).values():
+        assert reason in said and said.count(SERIAL) == 1
+
+
+def test_a_tracer_observes_writes_where_no_listener_can(lab):
+    source = """
+    from gpusched._features.files import extension
+
+    def refuse():
+        raise OSError("as under gVisor")
+
+    extension.install_listener = refuse
+    search(loaded_back, 4, look=sorted_log)
+    """
+    (said,) = compare(lab, source).values()
+    assert "own version" in said and "Warning" not in said
+
+
+def test_logs_databases_locks_and_own_files_are_no_clash(lab):
+    source = """
+    import fcntl, logging, sqlite3, tempfile
+    os.symlink("/dev/stderr", "link")
+    Path("data").write_text("read through r+")
+
+    def objective(trial):
+        me = str(trial.number)
+        meet(trial, 2)
+        import helper
+        logging.basicConfig(filename="train.log")
+        os.makedirs("out", exist_ok=True)
+        for epoch in range(3):
+            logging.warning(me)
+            Path(f"out/model-{me}").write_text(str(epoch))
+            with sqlite3.connect("results.db", timeout=60) as database:
+                database.execute("create table if not exists t (x)")
+                database.execute("insert into t values (?)", [me])
+            database.close()
+            with open("x.lock", "w") as lock, open("data", "r+") as data:
+                fcntl.flock(lock, fcntl.LOCK_EX), data.read()
+        os.makedirs("models/hub", exist_ok=True)
+        own = f"/proc/self/fd/{os.memfd_create('x')}"
+        for name in ("models/hub/x", os.devnull, "/dev/stdout", "link", own, "on-purpose"):
+            Path(name).write_text(me)
+        Path("started").touch()
+        with tempfile.NamedTemporaryFile(dir=".") as file:
+            file.write(b"x")
+        subprocess.run(f"echo {me} >> shell.log; echo {me} > own-{me}.txt 2>&1", shell=True)
+        return 0
+
+    def save(study, trial):
+        Path("trials.csv").write_text(str(trial.number))
+
+    optuna.create_study().optimize(objective, n_trials=5, callbacks=[save])
+    """
+    lab.write("", "helper.py")
+    job = lab.run(source, *TWO, "--shared", "on-purpose", env={"HF_HOME": str(lab.path / "models")})
+    assert [len(trial["attempts"]) for trial in lab.trials()] == [1] * 5, job.err
+    assert "5 complete" in job.err and "arning" not in job.err
+
+
+def test_commands_of_a_sweep_and_jobs_of_a_queue(lab):
+    wait = "[ -e signs/seen ] || { touch signs/$1; until [ -e signs/1 -a -e signs/2 ]; do sleep 0.01; done; }"
+    save = f"{shlex.quote(sys.executable)} -S -c \"open('model', 'w').write('$1')\""
+    steps = [wait, "touch signs/seen", "echo $1 >> all.log", save, "echo loss=$(cat model)"]
+    (lab.path / "train.sh").write_text("\n".join(steps))
+    (lab.path / "signs").mkdir()
+    goal = "--metric", "loss", "--direction", "min", "--sampler", "grid"
+    job = lab.cli("sweep", "-p", "x=int(1,2)", *TWO, *goal, "--", "sh", "train.sh", "{x}")
+    trials = lab.trials()
+    assert all(trial["values"] == [trial["params"]["x"]] for trial in trials)
+    assert "own version" in job.err
+    assert (lab.path / "model").read_text() == str(trials[-1]["params"]["x"])
+    for sign in (lab.path / "signs").iterdir():
+        sign.unlink()
+    (lab.path / "jobs.txt").write_text("sh train.sh 2\nsh train.sh 1\n")
+    assert "own version" in lab.cli("queue", *TWO, "jobs.txt").err
+    assert (lab.path / "model").read_text() == "1"
+    assert sorted((lab.path / "all.log").read_text().split()) == ["1", "1", "2", "2"]
+
+
+def test_a_resumed_trial_goes_on_with_its_own_version(lab):
+    lab.write("""
+    def objective(trial):
+        checkpoint = gpusched.current().checkpoint_dir / "number"
+        if not checkpoint.exists():
+            meet(trial, 2)
+            Path("model").write_text(str(trial.number))
+            if trial.number == 1 and gpusched.current().attempt:
+                checkpoint.write_text("1")
+                Path("waiting").touch()
+            until("waiting")
+            if trial.number == 1:
+                time.sleep(600)
+        return int(Path("model").read_text())
+    """)
+    job = lab.start("run", "study.py", *TWO, "--trials", 2)
+    lab.wait_for_event("TrialFinished") if lab.wait_for_file("waiting") else None
+    job.process.kill()
+    job.process.wait()
+    assert (lab.path / "model").read_text() == "0"
+    lab.cli("resume")
+    assert [trial["values"] for trial in lab.trials()] == [[0], None, [1]]
+    assert (lab.path / "model").read_text() == "1"
+
+
+def test_evidence_decides_between_the_last_writer_and_the_record_holder():
+    history = History({LAST_WRITER, "loss", "accuracy"})
+    history.add(0, {"loss", "accuracy"}, has_read_it=False)
+    history.add(1, {"loss", "accuracy"}, has_read_it=False)
+    history.add(2, {"loss"}, has_read_it=False)
+    holders = {"loss": 1, "accuracy": 0}
+    assert history.candidates(holders) == [1, 2]
+    history.note_skipped(set())
+    assert history.candidates(holders) == [1]
+    history.add(3, set(), has_read_it=False)
+    assert history.candidates(holders) == [3]
+
+
+def test_only_a_librarys_own_place_is_exempt():
+    cover = Exemptions([], "/work", {"XDG_CACHE_HOME": "/c", "TRITON_CACHE_DIR": "/work"}).cover
+    assert cover("/c/huggingface/hub/x") and cover("/work/__pycache__/a.cpython-311.pyc.1234")
+    assert cover(os.path.expanduser("~/.triton/cache/x")) and cover("/work/wandb/latest-run")
+    for path in (
+        "/c/mine/best.pt",
+        "/work/cache/best.pt",
+        "/work/.hidden/x",
+        "/work/wandb/best.pt",
+    ):
+        assert not cover(path), path
