@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from gpusched._api.before_search import show_replayed_gpus
-from gpusched._api.features import current_allocation, prepare_replay
+from gpusched._api.features import current_allocation
 from gpusched._devices.discovery import discover
 from gpusched._devices.probe import Probe
 from gpusched._model import assignment
@@ -27,6 +27,8 @@ from gpusched._views.logs import no_such_trial
 
 
 class ReplaySession(RerunSession):
+    writes_to_run_folder = False
+
     def __init__(
         self, typed: Invocation, root: RunFolder, folder: RunFolder, number: int, debug: bool
     ) -> None:
@@ -78,7 +80,6 @@ class ReplaySession(RerunSession):
             ).to_text()
             if self.settings.ddp:  # as the only rank, so that the debugger has the terminal
                 os.environ.update(torchrun_variables(0, 1, "replay"), MASTER_PORT="0")
-            prepare_replay(search.settings, scratch, self._folder, self._trial.call)
             say([f"Replaying trial {number}{bracketed(self._trial.params)}"])
             note_generators(generators_of(work.objective))
             apply_seeds(seeds)

@@ -1,21 +1,35 @@
-"""Runs a recorded program up to one of its `optimize` calls, on copies of its studies."""
+"""Runs a recorded program up to one of its `optimize` calls, on copies of its studies and files."""
 
+import atexit
+import dataclasses
+import os
+import tempfile
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from gpusched._api.file_backup import WAY_OUT, protects_files, storage_files
+from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._script.command_session import CommandSession
+from gpusched._script.trial_layer import TrialLayer
 from gpusched._study import compat
+from gpusched._tracing import layer
 
 if TYPE_CHECKING:
     from gpusched._study.replay_copies import MemoryCopy
 
 
 class RerunSession(CommandSession, ABC):
-    """The call is the one that ran `trial`. Earlier calls only get their trials back."""
+    """The call is the one that ran `trial`. Earlier calls only get their trials back.
+
+    From its making on, what this process and its descendants write lands in a layer that is thrown
+    away. Only the run folder is really written, once the call is reached.
+    """
+
+    writes_to_run_folder = True
 
     def __init__(
         self,
@@ -27,16 +41,29 @@ class RerunSession(CommandSession, ABC):
     ) -> None:
         super().__init__(typed, typed.flags | {"run_dir": root.path, "resume": True})
         self._folder, self._run, self._trial = folder, run, trial
+        self._root_path = str(root.path)
         self._copies: dict[object, MemoryCopy] = {}  # by their storages
         if trial.node:  # it runs as the trial's own node did
             self._folder = folder.nodes()[trial.node]
             self.root = RunFolder(root.path, self._folder.node)
+        if protects_files():
+            _enter_throwaway_layer()
 
     def begin_script(self) -> None:
-        """It runs the script whether or not that had ended."""
+        """The layer keeps the files as they are, so they need no backup."""
 
     def end_script(self) -> None:
         """The search's record stays as it is."""
+
+    def restore_storages(self) -> None:
+        if layer.is_active():
+            paths = storage_files(self.recorded_runs)
+            layer.put_back([path + end for path in paths for end in ("", "-wal", "-journal")])
+
+    def isolate_trials(self, search: Any, keep: bool) -> None:
+        """Gives each trial a layer of its own. With `keep`, that stays: see `written_by`."""
+        if layer.is_active():
+            search.work.extensions.insert(0, TrialLayer(keep))
 
     def redirected(self, study_keywords: dict[str, Any]) -> dict[str, Any]:
         """Without the run's own trials, or a script that counts them would skip its search."""
@@ -51,7 +78,9 @@ class RerunSession(CommandSession, ABC):
         from gpusched._study.storage.journal_reading import restore
         from gpusched._study.storage.proxy import is_in_memory
 
-        study = search.work.study
+        study, root = search.work.study, self._root_path
+        if layer.is_active():
+            layer.put_back([root])
         state, storage = self.state_of(study, search.settings), compat.storage_of(study)
         call = state.next_call or 0
         state.next_call = call + 1
@@ -62,6 +91,12 @@ class RerunSession(CommandSession, ABC):
             self._copies[storage].grow(study, size)
         if is_in_memory(storage) and state.folder.journal.exists():
             restore(study, state.folder.journal, size)
+        if layer.is_active() and not is_target:  # the script may now read what those trials wrote
+            layer.put_back(["/"])
+        elif layer.is_active():
+            search.settings = dataclasses.replace(search.settings, private=())
+            if self.writes_to_run_folder:
+                layer.pass_through(root)
         if is_target:
             self._at_call(search)
         return True
@@ -69,3 +104,16 @@ class RerunSession(CommandSession, ABC):
     @abstractmethod
     def _at_call(self, search: Any) -> NoReturn:
         """The study has all its trials."""
+
+
+def _enter_throwaway_layer() -> None:
+    folder, pid = tempfile.mkdtemp(prefix="gpusched-layer-"), os.getpid()
+    try:
+        layer.enter(folder)
+    except OSError as error:
+        os.rmdir(folder)
+        raise SetupError(
+            "This command runs the program again, and cannot keep that from changing your files: "
+            f"{error}. {WAY_OUT}"
+        ) from None
+    atexit.register(lambda: layer.discard() if os.getpid() == pid else None)

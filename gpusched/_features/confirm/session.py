@@ -201,7 +201,6 @@ class RepeatSession(RerunSession):
         return self._planned[0] if self._planned else super()._folder_for(study, settings)
 
     def _repeat(self, search: "Search") -> None:
-        from gpusched._features.confirm.files import spare_files
         from gpusched._features.confirm.study import RepeatStudy
 
         study = search.work.study
@@ -212,7 +211,7 @@ class RepeatSession(RerunSession):
             raise folder.in_use()
         with closing(RepeatStudy(study, folder.journal, place.first_free)) as repeat_study:
             run = folder.summary()
-            spare_files(search, self._search_folder, [t.number for t in chosen], ())
+            self.isolate_trials(search, keep=self.command == "retrain")
             plan = self._plan(chosen, repeat_study, earlier, run)
             # `status` keeps the verdict of a finished confirmation that this is a part of.
             ended = plan.ended(run).keys()
