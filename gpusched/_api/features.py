@@ -15,8 +15,6 @@ from gpusched._model.settings import Settings
 from gpusched._study import compat
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     import optuna
 
     from gpusched._api.search import Search
@@ -56,8 +54,10 @@ def prepared_for(search: "Search", folder: "RunFolder") -> Iterator[Prepared]:
     """
     from gpusched._features.files.feature import shared_files
     from gpusched._features.trackers.feature import trackers
+    from gpusched._tracing import layer
 
-    if search.settings.private:
+    shares_files = not layer.is_active()  # repeats have a layer each
+    if search.settings.private and shares_files:
         from gpusched._features.files.private.feature import private_paths
 
         yield private_paths(search, folder)
@@ -70,7 +70,8 @@ def prepared_for(search: "Search", folder: "RunFolder") -> Iterator[Prepared]:
         from gpusched._features.state.hook import bringing_state_home
 
         yield bringing_state_home(search)
-    yield shared_files(search)  # after the variables, since it needs to know who holds each record
+    if shares_files:  # after the variables, since it needs to know who holds each record
+        yield shared_files(search)
 
 
 def lost_on_resume(folder: "RunFolder", call: int) -> Iterator[str]:
@@ -97,12 +98,12 @@ def open_artifacts(settings: Settings) -> "Artifacts | None":
     return Artifacts(settings.artifacts)
 
 
-def prepare_replay(settings: Settings, scratch: "Path", folder: "RunFolder", call: int) -> None:
-    """In the process that is about to call the objective."""
+def restore_private_paths(settings: Settings, folder: "RunFolder", call: int) -> None:
+    """Under a layer: a repeat starts as the search's trials did, not from the winner's version."""
     if settings.private:
-        from gpusched._features.files.private.feature import redirect_to_scratch
+        from gpusched._features.files.private.feature import restore_originals
 
-        redirect_to_scratch(settings.private, scratch, folder, call)
+        restore_originals(settings.private, folder, call)
 
 
 def among_others(lease: "Lease") -> "Coordinator":

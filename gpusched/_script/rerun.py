@@ -1,12 +1,12 @@
 """Runs a recorded program up to one of its `optimize` calls, on copies of its studies and files."""
 
 import atexit
-import dataclasses
 import os
 import tempfile
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from gpusched._api.features import restore_private_paths
 from gpusched._api.file_backup import WAY_OUT, protects_files, storage_files
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
@@ -94,7 +94,7 @@ class RerunSession(CommandSession, ABC):
         if layer.is_active() and not is_target:  # the script may now read what those trials wrote
             layer.put_back(["/"])
         elif layer.is_active():
-            search.settings = dataclasses.replace(search.settings, private=())
+            restore_private_paths(search.settings, self._folder, call)
             if self.writes_to_run_folder:
                 layer.pass_through(root)
         if is_target:

@@ -14,7 +14,7 @@ from gpusched._engine.protocols import Hook
 from gpusched._features.files.extension import VERSIONS
 from gpusched._features.files.places import base_of, shown, storage_files
 from gpusched._features.files.private import trees
-from gpusched._features.files.private.redirection import obstacle, redirect
+from gpusched._features.files.private.redirection import obstacle
 from gpusched._features.files.private.versions import Versions
 from gpusched._model.errors import RunFailed, SetupError, one_line
 from gpusched._model.units import show_size
@@ -57,20 +57,6 @@ def restore_originals(paths: Sequence[Path], folder: RunFolder, call: int) -> No
                     elif not is_storage:
                         entry.unlink()
             trees.copy(versions.before(call), path)
-
-
-def redirect_to_scratch(paths: Sequence[Path], scratch: Path, folder: RunFolder, call: int) -> None:
-    """For a replay, which starts as the trials of that call did, and leaves the paths alone."""
-    places: dict[str, str] = {}
-    try:
-        for path in _outermost(paths):
-            stored = Versions(path, shown(path, base_of(folder.summary())), folder)
-            source = stored.before(call) if stored.has_original(call) else path
-            trees.copy(source, version := scratch.resolve() / "private" / path.relative_to("/"))
-            places[str(path)] = str(version.parent)
-        redirect(places)
-    except OSError as error:
-        raise SetupError(f"--private (private=) cannot work: {error}.") from None
 
 
 def _outermost(paths: Sequence[Path]) -> list[Path]:

@@ -1,1 +1,0 @@
-"""Notices when overlapping trials overwrite one file."""
