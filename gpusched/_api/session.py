@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from gpusched._api.folders import recent_folders
 from gpusched._api.provenance import Provenance
+from gpusched._api.unnamed_studies import TRAITS, Traits, own_run, traits_of
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation, Notice
 from gpusched._model.settings import BUDGET, Settings
@@ -99,6 +100,7 @@ class Session:
         default_factory=WeakKeyDictionary
     )
     _studies: int = 0
+    _traits: Traits = field(default_factory=dict)  # of a notebook's latest call
     _recorders: list[Recorder] = field(default_factory=list)  # of the calls that are under way
     _last_folder: RunFolder | None = None
     _script_folder: RunFolder | None = None  # of the script's first study
@@ -194,15 +196,29 @@ class Session:
         if settings.run_dir:
             return RunFolder(settings.run_dir)
         name = self.name(study.study_name)
+        candidates = []
         for folder in recent_folders() if settings.resume else ():
             run = folder.summary()
             if run.header and run.calls and run.header.name == name and self._same_args(run):
                 recorded = run.calls[-1].started.study_name
                 unnamed = recorded.startswith(AUTO_NAME) and study.study_name.startswith(AUTO_NAME)
-                in_turn = run.header.invocation is None or run.header.study_index == self._studies
+                in_turn = run.header.invocation and run.header.study_index == self._studies
                 if recorded == study.study_name or (unnamed and in_turn):
                     return folder
-        return new_folder(name, Path.cwd())
+                if unnamed and not run.header.invocation and not self._has_study_in(folder):
+                    candidates.append((folder, run))
+        found = own_run(self._traits, candidates, settings.accept_changes) if candidates else None
+        return found or new_folder(name, Path.cwd())
+
+    def _has_study_in(self, folder: RunFolder) -> bool:
+        """Whether one of the notebook's variables still holds the study that ran there."""
+        variables = [*vars(sys.modules["__main__"]).items()]
+        kind = sys.modules["optuna"].Study
+        studies = (v for name, v in variables if issubclass(type(v), kind) and name[0] != "_")
+        states = (
+            self._states.get(compat.storage_of(s), {}).get(compat.study_id(s)) for s in studies
+        )
+        return any(state and state.folder.path == folder.path for state in states)
 
     def _same_args(self, run: RunSummary) -> bool:
         then, now = run.header.invocation if run.header else None, self.invocation()
@@ -260,6 +276,9 @@ class Session:
 
     def adjust(self, search: Any) -> None:
         """The last word on a call's settings."""
+        if self.invocation() is None:
+            self._traits = traits_of(search.work.study, search.work.objective)
+            search.program_state[TRAITS] = self._traits
 
     def takes_over(self, search: Any) -> bool:
         """Whether the session has dealt with this call by itself, as a replay does."""

@@ -29,6 +29,7 @@ from gpusched._process.module_variables import (
     names_in_module,
 )
 from gpusched._worker import frameworks, remote
+from gpusched._worker.annotations import settle_annotations
 from gpusched._worker.modules import is_library, is_own
 from gpusched._worker.objective import Work
 from gpusched._worker.process_tree import anonymous_file
@@ -106,6 +107,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return *rest, tuple(self._cells.setdefault(id(cell), new) for cell, new in pairs) or None
 
     def reducer_override(self, value: Any) -> Any:
+        settle_annotations(value)
         if id(value) in self._stand_ins:
             return self._stand_ins[id(value)]
         if isinstance(value, ModuleType):

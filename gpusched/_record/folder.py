@@ -26,7 +26,7 @@ _OWN_NAMES = ("events.jsonl", "lock", CONTROL_FILE, "trials", NODES)
 # All that a run and the commands on it write into its folder.
 _WRITTEN = (
     *(*_OWN_NAMES, SECRETS, ".gitignore", ".gpusched-*", "study.journal*", "study-[0-9]*"),
-    *("detached.log", "job.sh", "job.json", "report.html"),
+    *("detached.log", "job.sh", "job.json", "report.html", "variables"),
     *(".script-state", ".resume-backup", "displaced-files"),
 )
 _SIGNS_OF_NODES = ("nodes/*/lock", "nodes/*/events.jsonl", "nodes/*/job")

@@ -6,6 +6,8 @@ import sys
 from functools import cache
 from typing import Any
 
+from gpusched._worker.annotations import settle_annotations
+
 
 def unwrap_scalars(value: Any, depth: int = 8) -> Any:
     """Tensor and NumPy scalars as Python numbers, so the scheduler needs no framework for them."""
@@ -52,6 +54,7 @@ def _by_value() -> Any:
 
     class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
+            settle_annotations(value)
             reduced = off_the_gpu(value)
             return super().reducer_override(value) if reduced is NotImplemented else reduced
 

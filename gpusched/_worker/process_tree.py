@@ -59,6 +59,14 @@ def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
+def any_in_session(session: int) -> bool:
+    for process in descendants():
+        with suppress(OSError):
+            if os.getsid(process.pid) == session:
+                return True
+    return False
+
+
 def orphans() -> list[psutil.Process]:
     """Those of a supervisor that was killed. gpusched's own processes share one session."""
     found = []

@@ -23,7 +23,8 @@ from gpusched._worker.procfs import oom_killed_since, oom_kills, raise_oom_score
 from gpusched._worker.tracebacks import users_stacks
 
 _SUSPENDED_AFTER = 2.0  # it is advanced twice a second, unless the whole job was suspended
-_LEFTOVER_GRACE = 0.5  # for what a trial leaves behind, and for trials whose scheduler died
+_LEFTOVER_GRACE = 0.5  # for a trial's daemons, and for trials whose scheduler died
+_LATEST_ORDER = 6.0  # after the grace. None comes for a trial that has exited without a result.
 _KILL_WAIT = 4.0
 _DUMP_WAIT = 0.2
 _ANNOUNCE_EVERY = 0.05
@@ -119,6 +120,7 @@ class Supervisor:
         self._status: int | None = None
         self._timed_out_at: float | None = None
         self._stopping = False
+        self._exited_at = math.inf
         self._announce_at = 0.0
         self._check_at = time.monotonic() + _CHECK_EVERY
 
@@ -147,7 +149,8 @@ class Supervisor:
         """Returns once the tree is dead, or with the pids that cannot be killed."""
         children = self._children
         while True:
-            left = math.inf if self._stopping else self._limit.deadline - time.monotonic()
+            is_timed = self._status is None and not self._stopping
+            left = self._limit.deadline - time.monotonic() if is_timed else math.inf
             self._serve(min(max(left, 0.01), _CHECK_EVERY))
             self._status = children.take_exit_codes().get(self._pid, self._status)
             if not children.any_left:
@@ -158,10 +161,20 @@ class Supervisor:
                 if now >= children.kill_at + _KILL_WAIT:
                     return tuple(process.pid for process in process_tree.descendants())
             elif self._status is not None:
-                self._stop(Stop(min(self._launch.grace, _LEFTOVER_GRACE)))
+                self._exited_at = min(self._exited_at, now)
+                if not self._has_child_at_work(now):
+                    self._stop(Stop(min(self._launch.grace, _LEFTOVER_GRACE)))
             elif now >= self._limit.deadline:
                 self._timed_out_at = now
                 self._stop(Stop(self._launch.grace, dump_stacks=True))
+
+    def _has_child_at_work(self, now: float) -> bool:
+        """Whether a trial that ended well has left a child, which may still be saving a result.
+
+        The scheduler ends it after the grace, and says so. A daemon has left the trial's session.
+        """
+        is_late = now > self._exited_at + self._launch.grace + _LATEST_ORDER
+        return self._status == 0 and not is_late and process_tree.any_in_session(self._pid)
 
     def _on_output(self, data: bytes) -> None:
         self._log.write(data)

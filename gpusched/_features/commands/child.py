@@ -184,6 +184,8 @@ class Child:
                 raise
             if status is None or (self._children.any_left and not self._kept):
                 self._end_tree()
+            elif self._children.any_left and not self._stopped_by:  # It has judged them idle.
+                process_tree.terminate_descendants()
         if self._stopped_by:  # no result, whatever the command made of the signal
             process_tree.die_of(self._stopped_by)
         return status

@@ -11,6 +11,12 @@ from gpusched._engine.protocols import Hook
 from gpusched._features.trackers.extension import PatchLibraries
 from gpusched._features.trackers.mlflow_state import MlflowState
 from gpusched._features.trackers.open_runs import END_RUNS, left_open
+from gpusched._features.trackers.wandb_callback import (
+    CallbackInTrial,
+    InOrder,
+    is_wandb_callback,
+    unless_called_in_trial,
+)
 from gpusched._features.trackers.wandb_state import WandbState
 from gpusched._model.errors import one_line
 from gpusched._record.trial_summary import TrialSummary
@@ -27,7 +33,22 @@ def trackers(search: "Search") -> Iterator[Callable[["Parts"], Hook]]:
     search.work.extensions += [PatchLibraries(), MlflowState.of_script()]
     if wandb := WandbState.of_script():
         search.work.extensions.append(wandb)
-    yield EndMlflowRuns
+    callbacks = search.hooks.callbacks
+    multirun = [c for c in callbacks if is_wandb_callback(c) and vars(c).get("_as_multirun")]
+    search.work.extensions += [CallbackInTrial(callback, search.work) for callback in multirun]
+
+    def make_hook(parts: "Parts") -> Hook:
+        for index, callback in enumerate(callbacks):
+            if callback in multirun:
+                callbacks[index] = unless_called_in_trial(callback, parts.recorder.folder)
+            elif is_wandb_callback(callback):
+                callbacks[index] = InOrder(callback, parts.recorder.summary.trials.__contains__)
+        return EndMlflowRuns(parts)
+
+    yield make_hook
+    for callback in callbacks:
+        if isinstance(callback, InOrder):
+            callback.release()
 
 
 class EndMlflowRuns(Hook):

@@ -8,9 +8,12 @@ from importlib import import_module
 from typing import Any
 
 from gpusched._model.errors import one_line
+from gpusched._worker import patches
 from gpusched._worker.client import remark
 
 _OWN_RUN = "For a run in each trial, call wandb.init() in the objective and not at top level."
+
+_scripts_runs: set[str] = set()  # their ids
 
 
 @dataclass(frozen=True)
@@ -33,21 +36,23 @@ class WandbState:
             if wandb.run is None:
                 wandb.init(mode="disabled", id=self.run_id, config=self.config_if_disabled)
         else:
-            self._keep_open(wandb)
+            _scripts_runs.add(self.run_id)
+            patches.enable_here("shared wandb run")
             try:
                 wandb._attach(run_id=self.run_id)
             except wandb.Error as error:  # the objective may start a run of its own
                 remark(f"Trials cannot join the script's wandb run: {one_line(error)}. {_OWN_RUN}")
         yield
 
-    def _keep_open(self, wandb: Any) -> None:
-        """The other trials, and the script, are still logging to it."""
-        finish, run_id = wandb.Run._finish, self.run_id
 
-        def _finish(run: Any, *args: Any, **kwargs: Any) -> None:
-            if run.id == run_id:
-                remark(f"A trial's finish() leaves the script's wandb run open. {_OWN_RUN}")
-            else:
-                finish(run, *args, **kwargs)
+def keep_scripts_run_open(wandb: Any) -> None:
+    """The other trials, and the script, are still logging to it."""
+    finish = wandb.Run._finish
 
-        wandb.Run._finish = _finish
+    def _finish(run: Any, *args: Any, **kwargs: Any) -> None:
+        if run.id in _scripts_runs:
+            remark(f"A trial's finish() leaves the script's wandb run open. {_OWN_RUN}")
+        else:
+            finish(run, *args, **kwargs)
+
+    wandb.Run._finish = _finish

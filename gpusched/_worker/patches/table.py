@@ -9,6 +9,8 @@ needs of gpusched.
 AT_START = ""  # in place of a module: the function is called at once, without an argument
 
 _FOLDERS = "_features.trackers.folders"
+_LIGHTNING = "_features.trackers.lightning"
+_MLFLOW = "_features.trackers.mlflow_setup"
 
 PATCHES = {
     # Every process of a trial.
@@ -34,8 +36,18 @@ PATCHES = {
         "lightning.pytorch.loggers.tensorboard": f"{_FOLDERS}:reserve_tensorboard_versions",
         "pytorch_lightning.loggers.tensorboard": f"{_FOLDERS}:reserve_tensorboard_versions",
         "hydra._internal.config_loader_impl": f"{_FOLDERS}:number_output_folders",
+        "lightning.fabric.utilities.rank_zero": f"{_LIGHTNING}:use_trials_rank",
+        "lightning_fabric.utilities.rank_zero": f"{_LIGHTNING}:use_trials_rank",
+        "lightning.fabric.plugins.environments.slurm": f"{_LIGHTNING}:ignore_job_id",
+        "lightning_fabric.plugins.environments.slurm": f"{_LIGHTNING}:ignore_job_id",
+        "mlflow": f"{_MLFLOW}:set_experiments_in_turn",
+        "mlflow.store.tracking.file_store": f"{_MLFLOW}:open_folders_in_turn",
+        "mlflow.store.tracking.sqlalchemy_store": f"{_MLFLOW}:open_databases_in_turn",
+        "mlflow.store.model_registry.sqlalchemy_store": f"{_MLFLOW}:open_databases_in_turn",
         "mlflow.tracking.client": "_features.trackers.open_runs:note_runs",
     },
+    # A trial whose script has started a wandb run.
+    "shared wandb run": {"wandb": "_features.trackers.wandb_state:keep_scripts_run_open"},
     # The command of a sweep, and the jobs of a queue.
     "commands": {
         AT_START: "_features.commands.crashes.python_exit:watch",

@@ -14,6 +14,7 @@ from gpusched._model.errors import SetupError
 _JOINED = "GPUSCHED_JOINED"
 _OBJECTIVE_ONLY = "GPUSCHED_OBJECTIVE_ONLY"  # what would follow `python` to run that file again
 _AS_RANK = "import sys, gpusched._script.program as rerun; rerun.run_as_rank(sys.argv[1:])"
+_WORKER_SIGNS = ("--multiprocessing-fork", "from multiprocessing.forkserver import main")
 
 ADVICE = (
     "A search was started from inside a trial, probably because the study's script was "
@@ -44,7 +45,7 @@ def start_rank() -> None:
 
 def guard_worker(_: object) -> None:
     """A worker of `multiprocessing` that is not forked runs the script's top level again."""
-    if "--multiprocessing-fork" in sys.orig_argv:
+    if any(sign in word for word in sys.orig_argv for sign in _WORKER_SIGNS):
         _guard_mask()
 
 

@@ -121,6 +121,11 @@ def _become_multiprocessing_child() -> None:
         vars(sys.modules["multiprocessing.process"])["_children"] = set()
         util._finalizer_registry.clear()
         util._run_after_forkers()
+    if module := sys.modules.get("multiprocessing.forkserver"):
+        # The script's server is no child of ours, and its workers would have the script's GPUs.
+        server, preloaded = module._forkserver, module._forkserver._preload_modules
+        server.__init__()
+        server._preload_modules = preloaded
 
 
 def _read_offsets() -> dict[int, int]:

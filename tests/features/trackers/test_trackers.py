@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from lab import needs
+from lab import TWO_RANKS, needs
 
 pytestmark = pytest.mark.frameworks
 
@@ -173,3 +173,75 @@ def test_each_trial_of_a_hydra_app_has_a_folder(lab):
         job = lab.cli(*sweep, "hydra.job.chdir=true", *more)
         assert sorted(path.read_text() for path in lab.path.glob(pattern)) == ["1", "2", "3"]
         assert "arning" not in job.err
+
+
+@needs("mlflow", "sqlalchemy", "alembic")
+def test_trials_make_an_mlflow_database_in_turn(lab):
+    source = """
+    import mlflow
+    mlflow.set_tracking_uri("sqlite:///new.db")
+
+    def objective(trial):
+        meet(trial, 3)
+        mlflow.set_experiment("search")
+        with mlflow.start_run():
+            return 0
+    """
+    lab.run(source, "--cpu-slots", 3, "--trials", 3)
+    assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 3
+
+
+@needs("wandb", "optuna_integration")
+def test_optunas_wandb_callback_completes_each_trials_own_run(lab):
+    source = """
+    import wandb
+    from optuna_integration.wandb import WeightsAndBiasesCallback
+
+    callback = WeightsAndBiasesCallback(as_multirun=True)
+
+    @callback.track_in_wandb()
+    def objective(trial):
+        wandb.log({"in_objective": 1})
+        return trial.suggest_float("parameter", 0, 1)
+
+    optuna.create_study().optimize(objective, n_trials=2, callbacks=[callback])
+    """
+    lab.run(source, *TWO, "--start-method", "forkserver")
+    runs = [path.read_bytes() for path in lab.path.glob("wandb/offline-run-*/*.wandb")]
+    assert [b"in_objective" in run and b"parameter" in run for run in runs] == [True, True]
+
+
+def test_optunas_wandb_callback_gets_its_steps_in_order(lab):
+    source = """
+    class WeightsAndBiasesCallback:
+        def __call__(self, study, trial):
+            print(trial.number)
+
+    def objective(trial):
+        if trial.number == 0:
+            until("told")
+        return 0
+
+    callbacks = [WeightsAndBiasesCallback(), lambda study, trial: Path("told").touch()]
+    optuna.create_study().optimize(objective, n_trials=3, callbacks=callbacks)
+    """
+    assert lab.run(source, *TWO).out.split() == ["0", "1", "2"]
+
+
+@needs("lightning")
+def test_lightning_has_the_trials_rank_and_version_in_sruns_second_task(lab):
+    source = """
+    import lightning
+    from lightning.fabric.plugins.environments import SLURMEnvironment
+    from lightning.pytorch.utilities import rank_zero_only
+
+    def objective(trial):
+        Path(f"rank-{rank_zero_only.rank}-version-{SLURMEnvironment.job_id()}").touch()
+        return 0
+    """
+    lab.machine(2)
+    task = {"SLURM_JOB_ID": "77", "SLURM_PROCID": "1"}
+    for ranks, options in [(1, ()), (2, TWO_RANKS)]:
+        lab.run(source, "--trials", 1, *options, env=task)
+        made = sorted(path.name for path in lab.path.glob("rank-*"))
+        assert made == [f"rank-{rank}-version-None" for rank in range(ranks)]

@@ -1,0 +1,62 @@
+"""What a trial inherits from `multiprocessing`, what it leaves running, and lazy annotations."""
+
+import sys
+
+import pytest
+
+ONE_TRIAL = ("--trials", 1, "--cpu-slots", 1)
+
+
+def test_a_child_that_outlives_the_objective_has_the_grace_to_finish(lab):
+    source = """
+        def objective(trial):
+            waits = f"while kill -0 {os.getpid()}; do sleep 0.02; done; sleep 1; touch saved"
+            subprocess.Popen(["sh", "-c", waits])
+            subprocess.Popen(["sleep", "600"], start_new_session=True)
+            return 0
+    """
+    said = lab.run(source, *ONE_TRIAL, "--grace", "10m").err
+    assert (lab.path / "saved").exists() and "Warning" not in said
+
+
+def test_a_trials_pool_has_its_own_server_and_the_trials_gpu(lab):
+    source = """
+        import multiprocessing
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
+
+        def workers_mask():
+            with multiprocessing.get_context("forkserver").Pool(1) as pool:
+                return pool.apply(os.getenv, ["CUDA_VISIBLE_DEVICES"])
+
+        def objective(trial):
+            meet(trial, 2)
+            return float(workers_mask() == os.environ["CUDA_VISIBLE_DEVICES"])
+
+        if __name__ == "__main__":
+            workers_mask()
+            optuna.create_study().optimize(objective, n_trials=2)
+    """
+    lab.machine(2)
+    lab.run(source, "--start-method", "fork")
+    assert [trial["values"] for trial in lab.trials()] == [[1], [1]]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs Python 3.14's lazy annotations")
+def test_an_annotation_may_name_what_only_a_type_checker_imports(lab):
+    source = """
+        import dataclasses, typing
+        if typing.TYPE_CHECKING:
+            from optuna import Trial
+
+        @dataclasses.dataclass
+        class Step:
+            trial: Trial
+
+            def number(self, other: Trial | None = None) -> int:
+                return self.trial.number
+
+        def objective(trial: Trial) -> float:
+            return Step(trial).number() + 7
+    """
+    lab.run(source, *ONE_TRIAL, "--start-method", "forkserver")
+    assert lab.trials()[0]["values"] == [7]
