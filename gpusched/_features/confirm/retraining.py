@@ -1,8 +1,8 @@
 """`gpusched retrain`: the winner again, to its end, keeping the files that it writes."""
 
 import dataclasses
-import os
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -22,6 +22,8 @@ from gpusched._record.folder import RunFolder
 from gpusched._record.repeat_plan import Plan, Request, next_folder, plans_in
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
+from gpusched._script.trial_layer import written_by
+from gpusched._tracing import layer
 from gpusched._views.confirmation import confirmation_of
 from gpusched._views.console import say
 from gpusched._views.lines import bracketed, show_path, show_values
@@ -136,22 +138,29 @@ class RetrainSession(RepeatSession):
 def _described(folder: RunFolder, seed: int, training: TrialSummary | None) -> list[str]:
     if training is None:
         return [f"  Seed {seed} has not finished."]
-    place = folder.trial(training.number)
-    if training.state != "COMPLETE":
+    written = written_by(folder, training.number)
+    if training.state == "COMPLETE":
+        lines = [_files_line(written), f"  Value: {show_values(training.values)} (seed {seed})"]
+    else:
         why = training.message if training.cause else "the objective raised TrialPruned itself"
-        return [f"  Seed {seed} gave no value: {why}", f"  Folder: {show_path(place)}"]
-    found = (
-        os.path.relpath(os.path.join(parent, name), place)
-        for parent, _, names in os.walk(place, followlinks=True)
-        for name in names
-    )
-    files = sorted(name for name in found if name not in _LOGS)
-    rest = len(files) - _MOST_NAMED
-    written = ", ".join(files[:_MOST_NAMED]) + f" and {rest} more" * (rest > 0)
-    return [
-        f"  Files: {written}"
-        if files
-        else "  It wrote no file. Save the model in the objective: no callback or later line runs.",
-        f"  Value: {show_values(training.values)} (seed {seed})",
-        f"  Folder: {show_path(place)}",
+        lines = [f"  Seed {seed} gave no value: {why}"]
+    return [*lines, f"  Folder: {show_path(written.parent)}"]
+
+
+def _files_line(written: Path) -> str:
+    """Names a few of a training's files. Those from outside its working folder come last."""
+    place, elsewhere = written.parent, written / "elsewhere"
+    own = (path for path in place.iterdir() if path != written and path.name not in _LOGS)
+    files = [
+        str(path.relative_to(place))
+        for top in [written / "files", *sorted(own), elsewhere]
+        for path in [top, *sorted(top.rglob("*"))]
+        if path.is_file() and "__pycache__" not in path.parts
     ]
+    if rest := files[_MOST_NAMED:]:
+        return f"  Files: {', '.join(files[:_MOST_NAMED])} and {len(rest)} more"
+    if files:
+        return f"  Files: {', '.join(files)}"
+    if not layer.is_active():
+        return "  Its files are where it wrote them."
+    return "  It wrote no file. Save the model in the objective: no callback or later line runs."

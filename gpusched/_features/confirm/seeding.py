@@ -32,15 +32,18 @@ class Repeat:
 
     @contextmanager
     def around(self, trial: Any) -> Iterator[None]:
-        given = assignment()
-        assert given is not None
-        os.environ[VARIABLE] = replace(given, number=trial.number).to_text()
+        own = assignment()
+        assert own is not None
+        # One that goes on after a stop keeps all its files together, beside its checkpoint.
+        folder = Path(own.checkpoint_dir).resolve().parent
+        given = replace(own, number=trial.number, dir=str(folder))
+        os.environ[VARIABLE] = given.to_text()
         if self.runs_command:
             enable_in_children("seeds")
         try:
             yield
         finally:
-            os.environ[VARIABLE] = given.to_text()
+            os.environ[VARIABLE] = own.to_text()
         if os.environ.get(FOLLOWER):
             return
         if self.runs_command:

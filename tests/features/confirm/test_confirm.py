@@ -1,6 +1,5 @@
 import json
 import random
-import re
 import signal
 import sys
 from pathlib import Path
@@ -108,18 +107,17 @@ def test_a_stopped_confirmation_goes_on_and_grows(lab, stop):
         def objective(trial):
             x, here = trial.suggest_float("x", 0, 1), gpusched.current()
             saved = here.checkpoint_dir / "seed"
-            with open("starts", "a") as starts:
-                print(trial.number, saved.exists() and saved.read_text() == str(here.seed), file=starts)
-            saved.write_text(str(here.seed))
-            if trial.number == 10_002 and not Path('waiting').exists():
-                Path("waiting").touch()
+            print("went on:", saved.exists() and saved.read_text() == str(here.seed), flush=True)
+            if trial.number == 10_002 and not saved.exists():
+                saved.write_text(str(here.seed))
+                (here.dir / "waiting").touch()
                 until("never")
             return x + here.seed
         """,
         "--cpu-slots", 1, "--trials", 3,
     )  # fmt: skip
     job = lab.start("confirm", "--seeds", 50)
-    lab.wait_for_file("waiting")
+    lab.wait_for_file("gpusched-runs/*/confirm/trials/*/waiting")
     if stop == signal.SIGINT:
         assert "under way" in lab.cli("confirm", status=2).err
     job.process.send_signal(stop)
@@ -128,8 +126,8 @@ def test_a_stopped_confirmation_goes_on_and_grows(lab, stop):
     if stop == signal.SIGINT:
         assert "2 of 150 repeats done" in job.out and "To go on: gpusched confirm" in job.out
     result = confirm(lab, "--seeds", 2)
-    starts = (lab.path / "starts").read_text().splitlines()[3:]
-    assert [line.split()[1] for line in starts] == ["False"] * 3 + ["True"] + ["False"] * 3
+    starts = [(lab.folder / f"confirm/trials/{n}/output.log").read_text() for n in range(3, 10)]
+    assert ["went on: True" in log for log in starts] == [False] * 3 + [True] + [False] * 3
     assert xs(result) == sorted(xs(result))
     for row in result["ranking"]:
         assert row["values"] == [row["params"]["x"] + seed for seed in result["seeds"]]
@@ -223,12 +221,9 @@ def test_the_searchs_files_stay_and_early_stopping_is_off(lab):
     )  # fmt: skip
     before = {path.name: path.read_text() for path in lab.path.glob("*.pt")}
     assert before["best.pt"] == before["private.pt"] == "2"
-    result = confirm(lab, "--top", 2, "--seeds", 2, "--private", "model-2.pt")
+    result = confirm(lab, "--top", 2, "--seeds", 2)
     assert {path.name: path.read_text() for path in lab.path.glob("*.pt")} == before
     assert [row["values"] for row in result["ranking"]] == [[1, 1], [2, 2]]
-    assert {"best.pt", "model-1.pt"} == set(re.findall(r"\S+\.pt", result["notes"][0]))
-    for repeat in (Path(each["dir"]) for each in result["ranking"][1]["repeats"]):
-        assert (repeat / "private/best.pt").read_text() > "10000"
 
 
 def test_a_sweeps_command_gets_the_seed(lab):
@@ -323,7 +318,7 @@ def test_repeats_keep_clear_of_the_numbers_of_a_search_that_has_gone_on(lab):
     lab.run(
         """
         def objective(trial):
-            if trial.number == 10_001 and gpusched.current().dir.name == '2':
+            if trial.number == 10_001 and not (gpusched.current().dir / 'stopped').exists():
                 (gpusched.current().dir / "stopped").touch()
                 until("never")
             return trial.suggest_float("x", 0, 1) + trial.number

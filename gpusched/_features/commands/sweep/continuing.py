@@ -22,6 +22,7 @@ from gpusched._model.text import known_secrets
 from gpusched._record.atomic import write_atomically
 from gpusched._record.folder import RunFolder
 from gpusched._script.command_session import CommandSession
+from gpusched._script.moved_project import in_this_environment
 from gpusched._views.console import say
 
 SPACE_FILE = "sweep-space.json"  # in the run folder, once the space is not the first one
@@ -30,10 +31,18 @@ SPACE_FILE = "sweep-space.json"  # in the run folder, once the space is not the 
 def current_request(root: RunFolder, first: Invocation) -> SweepRequest:
     path = root.path / SPACE_FILE
     try:
-        args = json.loads(path.read_bytes())["args"] if path.exists() else first.args
+        args = _stored_args(root) if path.exists() else first.args
         return SweepRequest.from_args(tuple(map(known_secrets().restore, args)))
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise SetupError(f"The sweep's space cannot be read from {path}: {error!r}.") from None
+
+
+def _stored_args(root: RunFolder) -> Any:
+    """Reads the changed space, with its paths moved along with the project."""
+    args = json.loads((root.path / SPACE_FILE).read_bytes())["args"]
+    for move in root.summary().moves:
+        args = move.texts(args)
+    return in_this_environment(args)
 
 
 def change_on_resume(
