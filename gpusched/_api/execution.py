@@ -304,6 +304,7 @@ class Execution:
         own = [trial for trial in own if trial.cause not in UNFINISHED_CAUSES]
         good = sum(trial.state != "FAIL" for trial in own)
         session.tried, session.succeeded = session.tried + len(own), session.succeeded + good
+        session.trials += own
         drained = scheduler.course.draining
         is_ordered = drained or (ending.interrupted and not ending.signal)
         if is_ordered and not self.ended_by_program:
@@ -324,10 +325,13 @@ class Execution:
         else:
             self._state.next_call = self.position.call + (not drained)
             recorder.write(ev.RunEnded("interrupted" if drained else "finished", study_size, note))
-            last = scheduler.last_failure
-            if session.raises_if_all_fail and last and not good and not last.caught:
-                every = f"All {len(own)} trials failed. The last:"
-                ending.error = failed_because(every if own[1:] else "The only trial failed:", last)
+            if session.raises_if_all_fail and (last := scheduler.last_failure):
+                if not good and not last.caught:
+                    every = f"All {len(own)} trials failed. The last:"
+                    start = every if own[1:] else "The only trial failed:"
+                    ending.error = failed_because(start, last)
+                elif most := session.most_failed([*self._summary.trials.values()]):
+                    ending.error = failed_because(f"{most} The last:", last)
         goes_on = not (ending.error or ending.interrupted)
         self._state.failures_in_a_row = scheduler.failures_in_a_row if goes_on else 0
 

@@ -1,7 +1,7 @@
 """The three ways to run a study from Python."""
 
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import anyio
@@ -14,11 +14,13 @@ from gpusched._api.handle import Run as Run
 from gpusched._api.search import Search, make_search
 from gpusched._api.session import current_session
 from gpusched._api.signals import stopping_on_signals
+from gpusched._model.errors import RunFailed
 from gpusched._model.settings import Duration, Options
 from gpusched._study.source import Callback, Callbacks
 from gpusched._study.ties import break_ties_in_database
 from gpusched._views.live import check_views
 from gpusched._views.wording import rewording_errors
+from gpusched._worker import exceptions
 from gpusched._worker.objective import Objective
 
 
@@ -45,10 +47,11 @@ def optimize(
 
     >>> gpusched.optimize(study, objective, n_trials=100, gpus=4, trial_timeout="30m")
 
-    Raises SetupError if the run cannot start, and RunFailed if every trial failed or
-    failures stopped it.
+    Raises SetupError if the run cannot start, and RunFailed if most trials failed or failures
+    stopped it. With ``max_failures=1`` it raises the objective's own exception.
     """
-    run_search(_search(study, objective, n_trials, timeout, options))
+    with _raising_objectives_exception():
+        run_search(_search(study, objective, n_trials, timeout, options))
 
 
 async def optimize_async(
@@ -81,7 +84,8 @@ async def optimize_async(
                 except anyio.get_cancelled_exc_class():
                     execution.interrupt()
                     raise
-    raise_ending(execution)
+    with _raising_objectives_exception():
+        raise_ending(execution)
 
 
 def start(
@@ -93,6 +97,18 @@ def start(
 ) -> Run:
     """`optimize` in the background. A run that cannot start raises here."""
     return Run(_prepare(_search(study, objective, n_trials, timeout, options)))
+
+
+@contextmanager
+def _raising_objectives_exception() -> Iterator[None]:
+    """As Optuna does. For a program that calls gpusched itself, it is a RunFailed too."""
+    try:
+        yield
+    except RunFailed as failed:
+        also = None if current_session().repeats_program else RunFailed
+        if failed._exception and (own := exceptions.unpack(failed._exception, also)):
+            raise own from failed
+        raise
 
 
 @rewording_errors()

@@ -18,10 +18,12 @@ from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation, Notice
 from gpusched._model.settings import BUDGET, Settings
 from gpusched._model.text import known_secrets
+from gpusched._model.units import counted
 from gpusched._record import script_state
 from gpusched._record.folder import RunFolder, new_folder
 from gpusched._record.recorder import Recorder
 from gpusched._record.summary import RunSummary
+from gpusched._record.trial_summary import UNFINISHED_CAUSES, TrialSummary
 from gpusched._study import compat
 from gpusched._views.console import say
 from gpusched._worker.modules import is_library_file
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from gpusched._api.file_backup import FileBackup
 
 AUTO_NAME = "no-name-"
+_NOT_THE_TRIALS_FAULT = (*UNFINISHED_CAUSES, "killed")
 _MOST_REFUSALS = 20  # after which the script is in a loop that catches even SystemExit
 
 
@@ -95,6 +98,8 @@ class Session:
     file_backup: "FileBackup | None" = None
     tried: int = 0
     succeeded: int = 0
+    trials: list[TrialSummary] = field(default_factory=list)  # of the calls that have ended
+    tolerated_failures: float = 0.5  # the share of trials that may fail in a run that succeeds
     # By storage and id, since integrations wrap one study in several objects.
     _states: WeakKeyDictionary[Any, dict[int, StudyState]] = field(
         default_factory=WeakKeyDictionary
@@ -155,6 +160,14 @@ class Session:
     def _record_warnings(self, recorder: Recorder) -> None:
         while self._unrecorded:
             recorder.write(self._unrecorded.pop(0))
+
+    def most_failed(self, trials: list[TrialSummary]) -> str | None:
+        """Says so if most trials have failed. An exception listed in `catch` is no failure."""
+        own = [t for t in trials if t.replaced_by is None and t.cause not in _NOT_THE_TRIALS_FAULT]
+        failed = sum(t.state == "FAIL" and not (t.outcome and t.outcome.caught) for t in own)
+        if failed > len(own) * self.tolerated_failures:
+            return f"{failed} of {counted(len(own), 'trial')} failed."
+        return None
 
     def kept_budget(self, settings: Settings) -> tuple[str, ...]:
         """The limits that a resumed call takes from its record."""

@@ -53,4 +53,4 @@ class AttemptRecord:
 
 def _brief(outcome: Outcome) -> Outcome:
     """Leaves the details to error.log, so that the event log stays small."""
-    return replace(outcome, details="", site=site_of(outcome.details))
+    return replace(outcome, details="", exception=b"", site=site_of(outcome.details))

@@ -365,7 +365,9 @@ class Scheduler:
         if 0 < self._settings.max_failures <= streak and outcome.state == "FAIL":
             failures = "1 failure" if streak == 1 else f"{streak} failures in a row"
             message = f"Stopped after {failures} (--max-failures):"
-            self.fail(failed_because(message, outcome))
+            error = failed_because(message, outcome)
+            error._exception = outcome.exception if self._settings.max_failures == 1 else b""
+            self.fail(error)
 
     async def _wait_for_place(self, request: Request) -> Grant | None:
         self._waiting.append(request)

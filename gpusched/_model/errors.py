@@ -12,7 +12,9 @@ class SetupError(GpuschedError, ValueError):
 
 
 class RunFailed(GpuschedError, RuntimeError):
-    """Every trial failed, or a failure stopped the run. Finished trials are kept."""
+    """Most trials failed, or a failure stopped the run. Finished trials are kept."""
+
+    _exception = b""  # the objective's, packed, if the run was to stop at its first
 
 
 class StorageFailed(RunFailed):

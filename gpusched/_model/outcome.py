@@ -59,6 +59,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     may_lack_memory: bool = False
     may_be_gpu_fault: bool = False
     site: Site | None = None  # what the event log keeps of the details
+    exception: bytes = b""  # the objective's, packed; it is never stored
 
 
 def failure(cause: Cause, message: str, details: str = "", advice: str = "") -> Outcome:

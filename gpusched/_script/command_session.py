@@ -208,6 +208,9 @@ def run_and_exit(program: Callable[[], None], session: Session) -> NoReturn:
         status = 128 + session.interrupted_by
     elif not status and (session.shown or (session.tried and not session.succeeded)):
         status = 1
+    elif not status and (most := session.most_failed(session.trials)):
+        say([f"gpusched: {most}"])
+        status = 1
     elif not status and session.refused and not session.tried:
         status = _explain(session.refused, session)
     sys.exit(status)
@@ -218,6 +221,8 @@ def _explain(error: Exception, session: Session) -> int:
         if error is not session.shown:
             say([f"gpusched: {error}"])
         return 2 if isinstance(error, SetupError) else 1
+    if session.shown and error.__cause__ is session.shown:  # the objective's, in the summary
+        return 1
     # After the summary of failures, the script's request for its best trial adds nothing.
     if not (session.tried and not session.succeeded and "No trials are completed" in str(error)):
         say([known_secrets().hide(users_traceback(error).rstrip())])

@@ -88,6 +88,8 @@ class StudySweeper(Multirun):
             keywords["n_trials"] = own["n_trials"]
             objective = self._objective(own, arguments)
             most_failed = _most_failed(own)
+            if own["max_failure_rate"] is not None:  # that rate decides, after the run
+                self.session.tolerated_failures = 1
             notices = []
             if most_failed is not None and "max_failures" not in keywords:
                 keywords["max_failures"] = most_failed + 1
