@@ -129,7 +129,7 @@ def hooks_for(parts: Parts, artifacts: "Artifacts | None") -> Iterator["Hook"]:
         if waits := jobs.JobFile.from_args(typed.args).waits:
             yield waiting.Waits(waits, study, recorder.summary, settings.rerun_failed)
     yield Control(recorder, pool, add_job)
-    yield CodeChanges(recorder, disk_thread)
+    yield CodeChanges(recorder, disk_thread, parts.isolation)
     yield BestWatcher(study, recorder, study_thread)
     if not is_in_memory(compat.storage_of(study)):
         from gpusched._study.takeover import Takeover

@@ -15,11 +15,13 @@ import anyio
 from msgspec.structs import replace
 
 from gpusched._engine.attempt import Attempt
+from gpusched._engine.isolation import Isolation
 from gpusched._engine.mailbox import Notifier, SerialThread
 from gpusched._engine.protocols import Hook
 from gpusched._engine.scheduler import Scheduler
 from gpusched._model.events import Event, Steered, json_safe
 from gpusched._model.messages import peer_user
+from gpusched._model.outcome import Outcome
 from gpusched._record.recorder import Recorder
 from gpusched._record.sources import digests, run_by
 from gpusched._views.lines import quoted_path
@@ -65,7 +67,8 @@ class SourceFiles:
 
 
 class CodeChanges(Hook):
-    def __init__(self, recorder: Recorder, disk_thread: SerialThread) -> None:
+    def __init__(self, recorder: Recorder, disk_thread: SerialThread, isolation: Isolation) -> None:
+        self._isolation = isolation
         self._recorder, self._run, self._disk_thread = recorder, recorder.summary, disk_thread
         self._files = SourceFiles()
         self._changed: dict[str, str] = {}  # the digests that nobody has accepted yet
@@ -86,6 +89,17 @@ class CodeChanges(Hook):
         self._attempts[attempt.number] = attempt
         self._first_start = self._first_start or time.time()
         attempt.variables[sources.VARIABLE] = f"{self._address} {attempt.number}"
+
+    async def validate(self, attempt: Attempt, outcome: Outcome) -> None:
+        """A shell reads its script as it goes, so an edit in place reaches a running trial."""
+        if not (scripts := self._open_scripts.pop(attempt.number, None)) or self._run.is_queue:
+            return
+        now = await self._disk_thread.call(self._files.look_again)
+        self._judge(now, attempt.number)
+        for path, (inode, digest) in scripts.items():
+            if now.get(path, digest) != digest and self._files.inode(path) == inode:
+                reason = f"{self._run.name_of(path)} was edited while it ran"
+                self._isolation.discard(attempt.number, reason)
 
     def after_tell(self, number: int) -> None:
         self._attempts.pop(number, None)

@@ -13,7 +13,7 @@ from gpusched._script.interception import Interception
 from gpusched._script.program import load_program
 from gpusched._study.quiet import quiet_optuna
 from gpusched._views.console import say
-from gpusched._worker.modules import on_import
+from gpusched._worker.patches import on_import
 from gpusched._worker.ranks.reentry import note_objective_only
 from gpusched._worker.sources import watch_imports
 

@@ -30,7 +30,7 @@ def edit_during_first_trial(lab, job, name, old, new):
 
 @pytest.mark.parametrize(
     ("name", "old", "new"),
-    [("train.py", "* 1", "* 22"), ("model.py", "1", "22")],
+    [("train.py", "* 1", "* 22"), ("model.py", "1", "22"), ("run.sh", "\n", "; echo loss: 22\n")],
 )
 def test_a_sweep_waits_until_an_edit_is_undone(lab, name, old, new):
     lab.write(TRAIN, "train.py", "")

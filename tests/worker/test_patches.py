@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import os
+import sys
 import venv
 
 import pytest
@@ -9,6 +11,7 @@ from lab import ROOT
 
 from gpusched._worker.patches.table import PATCHES
 
+MODULES = "import sys; print(*sys.modules)"
 LOGGER = """
     def rank_zero_only(): ...
 
@@ -53,3 +56,32 @@ def test_a_python_without_gpusched_is_patched_unless_switched_off(lab, switch, v
     without_root = 'PYTHONPATH="${PYTHONPATH%' + str(ROOT) + '}" bare/bin/python child.py'
     out = printed_by_child(lab, "sh", "-c", without_root, env={"GPUSCHED_NO_PATCHES": switch})
     assert json.loads(out) == [versions, False]
+
+
+def test_a_child_loads_only_the_table_and_still_runs_its_own_sitecustomize(lab):
+    lab.write("import sys; sys.modules['marker'] = sys", "own/sitecustomize.py", prelude="")
+    lab.env["PYTHONPATH"] += f"{os.pathsep}{lab.path}/own"
+    plain = set(lab.spawn(sys.executable, "-c", MODULES).finish().out.split())
+    in_trial = set(printed_by_child(lab, sys.executable, "-c", MODULES).split())
+    assert "marker" in in_trial
+    ours = {"gpusched", "gpusched._worker", "gpusched._worker.patches"}
+    ours |= {"gpusched._worker.patches.table", "gpusched._worker.sources"}
+    assert in_trial - plain - {"__future__", "_socket"} == ours
+
+
+def test_nothing_stays_patched_in_a_process_that_has_called_optimize(lab):
+    source = """
+        import importlib.machinery
+        optimize, study = gpusched.optimize, optuna.create_study()
+
+        def state():
+            owners = [os, sys, optuna, optuna.Study, importlib.machinery.SourceFileLoader]
+            functions = [{k: v for k, v in vars(each).items() if callable(v)} for each in owners]
+            kinds = type(os.environ), type(study._storage)
+            return functions, kinds, [*sys.meta_path], dict(os.environ)
+
+        before = state()
+        optimize(study, lambda trial: 0, 1, cpu_slots=1)
+        assert state() == before
+    """
+    lab.python(source)

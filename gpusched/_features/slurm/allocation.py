@@ -7,7 +7,7 @@ from gpusched._devices.allocation import Allocation
 from gpusched._devices.mask import MASK, in_bus_order
 from gpusched._engine.protocols import Hook
 from gpusched._model.devices import Gpu
-from gpusched._worker.modules import on_import
+from gpusched._worker import patches
 
 if TYPE_CHECKING:
     from gpusched._engine.attempt import Attempt
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 # Slurm sets these in whatever it starts. A login by ssh to a job's node gets SLURM_JOB_ID alone.
 _STARTED_BY_SLURM = {"SLURM_CPUS_ON_NODE", "SLURM_JOB_NODELIST", "SLURM_JOB_NAME", "SLURM_STEP_ID"}
 _TERM_LAG = 0.2
+
+_hiding_ends: list[Callable[[], bool]] = []
 
 
 class SlurmAllocation(Allocation):
@@ -43,14 +45,15 @@ class SlurmAllocation(Allocation):
 
     def hide_tasks_until(self, is_over: Callable[[], bool]) -> None:
         """A Trainer made for the trials must start its own ranks, and not wait for srun's."""
-
-        def patch(module: Any) -> None:
-            detect = module.SLURMEnvironment.detect
-            module.SLURMEnvironment.detect = staticmethod(lambda: is_over() and detect())
-
         if self._tasks is not None:
-            for package in ("lightning.fabric", "lightning_fabric"):
-                on_import(f"{package}.plugins.environments.slurm", patch)
+            _hiding_ends[:] = [is_over]
+            patches.enable_here("slurm")
+
+
+def hide_tasks(module: Any) -> None:
+    """Patches Lightning in the script's process, until its search begins."""
+    environment, detect = module.SLURMEnvironment, module.SLURMEnvironment.detect
+    environment.detect = staticmethod(lambda: _hiding_ends[0]() and detect())
 
 
 def _gpu_numbers(environment: Mapping[str, str]) -> str | None:

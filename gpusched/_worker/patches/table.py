@@ -53,6 +53,11 @@ PATCHES = {
         AT_START: "_features.commands.crashes.python_exit:watch",
         "accelerate.utils.launch": "_features.commands.accelerate:keep_to_trial",
     },
+    # A script under `gpusched run` in a Slurm job, if trials may have several GPUs.
+    "slurm": {
+        "lightning.fabric.plugins.environments.slurm": "_features.slurm.allocation:hide_tasks",
+        "lightning_fabric.plugins.environments.slurm": "_features.slurm.allocation:hide_tasks",
+    },
     # An application that has chosen gpusched's sweeper.
     "hydra": {"hydra.core.plugins": "_features.hydra.patches:make_chosen_sweeper"},
     # The command of a sweep.

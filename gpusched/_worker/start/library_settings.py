@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy
 
-from gpusched._worker.modules import is_library_file, on_import
+from gpusched._worker.modules import is_library_file
+from gpusched._worker.patches import on_import
 from gpusched._worker.references import cell_sources
 from gpusched._worker.thread_pools import default_pool_sizes
 
