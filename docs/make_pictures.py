@@ -101,6 +101,7 @@ def main(pictures: Path) -> None:
             executable_path=shutil.which("chromium"), args=CHROMIUM_FLAGS
         )
         page = browser.new_page(viewport={"width": WIDTH, "height": 800}, device_scale_factor=1.5)
+        page.set_default_timeout(180_000)
         page.set_content(as_html(screen))
         page.locator("pre").screenshot(path=pictures / "terminal.png")
         page.goto((scratch / "digits" / "report.html").as_uri())
