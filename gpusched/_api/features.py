@@ -98,6 +98,14 @@ def open_artifacts(settings: Settings) -> "Artifacts | None":
     return Artifacts(settings.artifacts)
 
 
+def has_files_to_upload(folder: "RunFolder") -> bool:
+    from gpusched._features.artifacts.uploads import UNSENT
+
+    return any(
+        any(each.path.glob(f"trials/*/{UNSENT}")) for each in [folder, *folder.later_studies()]
+    )
+
+
 def restore_private_paths(settings: Settings, folder: "RunFolder", call: int) -> None:
     """Under a layer: a repeat starts as the search's trials did, not from the winner's version."""
     if settings.private:

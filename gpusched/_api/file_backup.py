@@ -21,6 +21,7 @@ from gpusched._views.lines import show_path
 _PROTECTION = "GPUSCHED_PROTECT_FILES"
 WAY_OUT = f"If the script may change them, set {_PROTECTION}=0."
 _MOST_NAMED = 5
+_PLACE = "run-folder"  # in a backup: a link to where the run folder was then
 
 
 def protects_files() -> bool:
@@ -29,11 +30,14 @@ def protects_files() -> bool:
 
 def storage_files(runs: Iterable[RunSummary]) -> list[str]:
     """The files that hold the runs' studies, from the present working folder."""
-    labels = {call.started.storage for run in runs for call in run.calls} - {None}
-    return [
-        os.path.realpath(str(label).partition(":///")[2].partition("?")[0] or str(label))
-        for label in labels
-    ]
+    paths = set()
+    for run in runs:
+        for label in filter(None, {call.started.storage for call in run.calls}):
+            path = label.partition(":///")[2].partition("?")[0] or label
+            for move in run.moves:
+                path = move.path(path)
+            paths.add(os.path.realpath(path))
+    return sorted(paths)
 
 
 class FileBackup:
@@ -58,6 +62,7 @@ class FileBackup:
         if self._lock is None:
             self._take_turn()
             self._backup.mkdir()
+            (self._backup / _PLACE).symlink_to(self._run_folder)
             self._attach()
         self._paused.unlink(missing_ok=True)
 
@@ -114,17 +119,25 @@ class FileBackup:
             with suppress(OSError):  # a file system without locks must not bar the run
                 fcntl.lockf(self._lock, fcntl.LOCK_EX)
             for left in filter(Path.is_dir, self._home.iterdir()):
-                # The user may have written there since, so what makes way is kept.
-                displaced = self._run_folder / "displaced-files" / left.name
-                self._put_back(left, displaced=str(displaced))
-                shutil.rmtree(left)
-                if displaced.exists():
-                    place = show_path(displaced)
-                    say([f"A killed resume had changed your files. What it left is in {place}."])
+                self._recover(left)
         except OSError as error:
             raise SetupError(
                 f"Resume cannot keep your files safe: {error.strerror} ({error.filename})."
             ) from None
+
+    def _recover(self, backup: Path) -> None:
+        """The user may have written to the files since, so what makes way is kept."""
+        place = backup / _PLACE
+        if place.is_symlink() and place.readlink() != self._run_folder:
+            raise SetupError(
+                f"A killed resume has left files of yours in {show_path(backup)}, and the run "
+                "folder has moved since. Copy them back to their places, and remove that folder."
+            )
+        displaced = self._run_folder / "displaced-files" / backup.name
+        self._put_back(backup, displaced=str(displaced))
+        shutil.rmtree(backup)
+        if displaced.exists():
+            say([f"A killed resume had changed your files. What it left: {show_path(displaced)}"])
 
     def _attach(self) -> None:
         if self._has_listener:  # it cannot be removed, and has only been idle

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from gpusched._api.before_search import show_one_trials_gpus
-from gpusched._api.features import current_allocation
+from gpusched._api.features import current_allocation, has_files_to_upload
 from gpusched._api.provenance import Provenance
 from gpusched._api.session import Session, StudyState
 from gpusched._devices.discovery import discover
@@ -113,16 +113,19 @@ class CommandSession(Session):
         """Raises ProgramOver if a resume has nothing left to run."""
         if not (self.root and self.catching_up):
             return
-        if not (self.more or self.root.is_shared):
-            changed = {name: None for name in BUDGET if name not in self.changed_budget}
-            asked = dataclasses.replace(self.settings, **changed)  # type: ignore[arg-type]
-            has_ended = script_state.has_ended(self.root)
-            if reason := why_nothing_is_left(self.recorded_runs, has_ended, asked):
-                self._ends_at_last_call = True
-                if not self._thins_checkpoints:
-                    say([reason])
-                    raise ProgramOver(0)
+        if reason := self._why_nothing_is_left(self.root):
+            if not (self._thins_checkpoints or has_files_to_upload(self.root)):
+                say([reason])
+                raise ProgramOver(0)
+            self._ends_at_last_call = True  # only an `optimize` call does those two
         self.back_up_files(self.root, self.recorded_runs)
+
+    def _why_nothing_is_left(self, root: RunFolder) -> str | None:
+        if self.more or root.is_shared:  # other nodes may have left trials
+            return None
+        budget = {name: getattr(self.settings, name) for name in self.changed_budget}
+        has_ended, reruns = script_state.has_ended(root), self.settings.rerun_failed
+        return why_nothing_is_left(self.recorded_runs, has_ended, budget, reruns)
 
     def after_call(self, search: Any) -> None:
         if self.catching_up and self.file_backup:

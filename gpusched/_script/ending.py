@@ -1,24 +1,27 @@
 """Whether a resumed script has anything left to do."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from gpusched._model.settings import Settings
 from gpusched._record.summary import CallSummary, RunSummary
 
 _WAYS_ON = "`gpusched resume --trials +N` adds trials, and +0 runs the script without any."
 
 
 def why_nothing_is_left(
-    runs: Sequence[RunSummary], has_ended: bool | None, asked: Settings
+    runs: Sequence[RunSummary],
+    has_ended: bool | None,
+    budget: Mapping[str, Any],
+    rerun_failed: bool,
 ) -> str | None:
-    """None if the script must run. `runs` are its studies; `asked` has this command's budget."""
+    """None if the script must run. `runs` are its studies; `budget` has the limits given anew."""
     if has_ended is False:
         return None
     for run in runs:
         for call in run.calls:
-            if run.to_run_again(call.started.call, asked.rerun_failed):
+            if run.to_run_again(call.started.call, rerun_failed):
                 return None
-        if not run.calls or not _is_spent(run.calls[-1], run, asked):
+        if not run.calls or not _is_spent(run.calls[-1], run, budget):
             return None
     if has_ended:
         return f"Nothing is left to run: the script had reached its end. {_WAYS_ON}"
@@ -28,12 +31,11 @@ def why_nothing_is_left(
     )
 
 
-def _is_spent(call: CallSummary, run: RunSummary, asked: Settings) -> bool:
-    if not (call.ended and call.ended.reason == "finished"):
-        return False
-    limits = [
-        (asked.n_trials, call.new_trials),
-        (asked.total_trials, sum(trial.replaced_by is None for trial in run.trials.values())),
-        (asked.timeout, call.elapsed),
-    ]
-    return all(limit is None or limit <= used for limit, used in limits)
+def _is_spent(call: CallSummary, run: RunSummary, budget: Mapping[str, Any]) -> bool:
+    used = {
+        "n_trials": call.new_trials,
+        "total_trials": sum(trial.replaced_by is None for trial in run.trials.values()),
+        "timeout": call.elapsed,
+    }
+    is_finished = call.ended is not None and call.ended.reason == "finished"
+    return is_finished and all(limit is None or limit <= used[k] for k, limit in budget.items())

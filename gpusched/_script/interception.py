@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from gpusched._api.features import among_others
@@ -50,6 +50,7 @@ class Interception:
         self._created = 0
         self._numbers: dict[tuple[object, object], int] = {}  # by the script's storage and name
         self._additions: Any = None
+        self._restore_ask: Callable[[], None] = lambda: None
         self._turn = threading.Lock()
         starts = [run.calls[0].started for run in session.recorded_runs if run.calls]
         self._stored_names = [start.study_name for start in starts if start.storage]
@@ -59,11 +60,15 @@ class Interception:
         modules = [optuna, optuna.study, optuna.study.study]
         self._replace("create_study", modules, self._create_study)
         self._replace("load_study", modules, self._load_study)
-        self._replace("delete_study", modules, self._delete_study)
         self._replace("optimize", [optuna.Study], self._optimize)
-        self._replace("ask", [optuna.Study], self._ask)
-        self._replace("add_trial", [optuna.Study], self._add_trial)
         self._replace("__init__", [optuna.storages.RDBStorage], self._open_database)
+        self._restore_ask = partial(setattr, optuna.Study, "ask", optuna.Study.ask)
+        self._replace("ask", [optuna.Study], self._ask)
+        session = self._session
+        if session.catching_up or session.study_flags.study_name:
+            self._replace("delete_study", modules, self._delete_study)
+        if session.catching_up or session.shares_budget():
+            self._replace("add_trial", [optuna.Study], self._add_trial)
 
     def _replace(self, name: str, owners: list[Any], instead: Callable[..., Any]) -> None:
         original = getattr(owners[0], name)
@@ -90,6 +95,7 @@ class Interception:
             self.said.add(why_not)
             original(*args, **kwargs)
             return
+        self._restore_ask()  # it only tells why a script has made no such call
         with self._turn:  # each call has the whole pool, so the script's threads take turns
             optimize(given.pop("self"), given.pop("func"), **given)
 

@@ -15,6 +15,7 @@ Instruction = tuple[int, int, int, int]  # classic BPF: code, jump if true, jump
 _LOAD, _IF_EQUAL, _IF_SET, _RETURN = 0x20, 0x15, 0x45, 0x06
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16  # offsets in the kernel's seccomp_data
 _ALLOW, _TRACE, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FF00000, 0x7FC00000, 0x50000
+_KILL = 0x80000000
 _SET_NO_NEW_PRIVS, _SET_FILTER = 38, 1
 _ALL_THREADS, _KEEP_SPECULATION, _NEW_LISTENER, _ERRNO_FOR_THREADS, _NO_EINTR = 1, 4, 8, 16, 32
 _EMPTY_PATH, _IO_URING_SETUP = 0x1000, 425
@@ -30,7 +31,8 @@ def trace_path_calls(changes_only: bool) -> None:
     rules = dict(_rules(_TRACE, changes_only, with_temporary=not changes_only))
     # A call that goes to a listener would pass the tracer by.
     rules[this_machine().seccomp] = _by_flag(1, _NEW_LISTENER, _FAIL | errno.EBUSY, _ALLOW)
-    _install(_program(rules), 0)
+    # A 32-bit program has other numbers for its calls, and would not be redirected.
+    _install(_program(rules, _ALLOW if changes_only else _KILL), 0)
 
 
 def notify_of_changes(with_temporary: bool) -> int:
@@ -86,9 +88,9 @@ def _by_value(
     return rule + otherwise
 
 
-def _program(rules: Mapping[int, list[Instruction]]) -> bytes:
+def _program(rules: Mapping[int, list[Instruction]], if_foreign: int = _ALLOW) -> bytes:
     program = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, this_machine().audit_arch)]
-    program += [*_always(_ALLOW), (_LOAD, 0, 0, _NUMBER)]
+    program += [*_always(if_foreign), (_LOAD, 0, 0, _NUMBER)]
     for number, rule in rules.items():
         program += [(_IF_EQUAL, 0, len(rule), number), *rule]
     return b"".join(struct.pack("HBBI", *each) for each in program + _always(_ALLOW))

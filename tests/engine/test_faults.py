@@ -95,10 +95,10 @@ TIMEOUTS = {
 }
 
 
-def check_faults(lab, expected, *options, status=0):
+def check_faults(lab, expected, *options):
     (lab.path / "data.txt").write_text("5")
     flags = ["--cpu-slots", 2, "--trials", len(expected), "--max-failures", 0, *options]
-    job = lab.run(FAULTS, *flags, env={"FAULTS": ",".join(expected)}, status=status)
+    job = lab.run(FAULTS, *flags, env={"FAULTS": ",".join(expected)}, status=1)
     assert lab.processes() == []
     rows = zip(expected.items(), lab.trials(), lab.study().trials, strict=True)
     for number, ((fault, outcome), shown, stored) in enumerate(rows):
@@ -119,7 +119,7 @@ def test_each_fault_is_contained_and_named(lab, method):
 
 def test_the_timeout_is_hard(lab, method):
     options = ["--start-method", method, "--trial-timeout", 5, "--grace", 0.2]
-    check_faults(lab, TIMEOUTS, *options, status=1)
+    check_faults(lab, TIMEOUTS, *options)
 
 
 def test_a_trial_that_kills_its_keeper_leaves_nothing(lab):

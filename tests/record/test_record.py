@@ -175,10 +175,10 @@ def test_the_files_behind_a_shell_script(tmp_path, monkeypatch):
 def test_a_resume_tells_of_an_edited_script_and_config_even_if_it_starts_no_trial(lab):
     config = lab.write("{}", "c.json", "")
     lab.run("objective = lambda trial: 1", *ONE_SLOT, "--trials", 1, "--", "--config", "c.json")
-    assert "has changed" not in lab.cli("resume").err
+    assert "has changed" not in lab.cli("resume", "--trials", "+0").err
     config.write_text('{"lr": 1}')
     lab.write("objective = lambda trial: 2")
-    said = lab.cli("resume").err
+    said = lab.cli("resume", "--trials", "+0").err
     for name in ("study.py", "c.json"):
         assert f"{name} has changed: the results are those of the old version." in said
     said = lab.cli("resume", "--trials", "+1", "--accept-changes").err

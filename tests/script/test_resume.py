@@ -55,7 +55,7 @@ def test_resume_ends_with_the_total_that_was_asked_for(lab, storage, number):
     assert [t.values for t in trials[:2]] == [t["values"] for t in before[:2]]
     assert [-t.value for t in trials[4:6]] == [t["params"]["x"] for t in before[2:]]
     assert len({t.params["x"] for t in trials}) == 8  # the seed does not replay, nor the queue
-    assert lab.cli("resume", env=env).out == "10\n"
+    assert lab.cli("resume", env=env).out == ""
 
 
 def test_the_library_resumes_with_a_keyword_or_from_the_command_line(lab):
@@ -237,7 +237,7 @@ def test_a_failed_trial_runs_again_with_the_objective_of_its_own_call(lab):
     """
     lab.run(source, "--cpu-slots", 1)
     assert lab.cli("resume", "--rerun-failed").out == "[None, 1.0, 2.0, 1.0]\n"
-    assert lab.cli("resume").out == "[None, 1.0, 2.0, 1.0]\n"
+    assert lab.cli("resume", "--trials", "+0").out == "[None, 1.0, 2.0, 1.0]\n"
 
 
 KILLS_ITS_SCHEDULER = """

@@ -133,7 +133,7 @@ def test_parameters_and_settings_are_not_taken_for_secrets(lab):
     stored = "".join(path.read_text() for path in lab.folder.glob("*.j*l"))
     assert "s3cr3t" not in stored and "[secret:MY_KEY]" not in stored
     lab.write(source.replace("study.optimize", "study.enqueue_trial({'y': 1}); study.optimize"))
-    again = lab.cli("resume", env=env)
+    again = lab.cli("resume", "--trials", "+0", env=env)
     assert again.out == first.out and "The trial {'y': 1} is not queued" in again.err
 
 

@@ -29,7 +29,7 @@ _LAST_TRIES = 4
 _PACKING_TRIES = 3
 _SECONDS_WHEN_STOPPING = 60.0
 _SILENT_WAIT_SECONDS = 3.0
-_UNSENT = ".not-uploaded"  # marks a trial's folder, so that a resumed run uploads it
+UNSENT = ".not-uploaded"  # marks a trial's folder, so that a resumed run uploads it
 
 
 @dataclass
@@ -129,7 +129,7 @@ class Uploads(Hook):
             self._changed.notify()
 
     def _marker(self, number: int) -> Path:
-        return self._recorder.folder.trial(number) / _UNSENT
+        return self._recorder.folder.trial(number) / UNSENT
 
     def _paths(self, number: int) -> dict[str, Path]:
         folder = self._recorder.folder
