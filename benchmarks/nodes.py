@@ -1,4 +1,4 @@
-"""Throughput of several schedulers on one PostgreSQL, a trial's cost there, and the limits.
+"""The throughput of several nodes on one PostgreSQL, and a trial's CPU cost on each storage.
 
 python benchmarks/nodes.py [throughput] [costs] [--repeats 3]
 
@@ -10,7 +10,6 @@ import contextlib
 import importlib.util
 import io
 import itertools
-import math
 import os
 import statistics
 import subprocess
@@ -33,9 +32,8 @@ from postgres_server import Postgres, grpc_proxy  # noqa: E402
 
 SLOTS, TRIALS_PER_NODE, TARGET = 4, 120, 3.4
 PARAMETERS, REPORTS = 5, 10
-CROWD, WARM_UP, TIMED = 256, 8, 20
+OTHERS_RUNNING, WARM_UP, TIMED = 32, 8, 20
 SPACE = {f"x{i}": optuna.distributions.FloatDistribution(0, 1) for i in range(PARAMETERS)}
-LENGTHS = {"a minute": 60, "an hour": 3600}
 _names = (f"study-{number}" for number in itertools.count())
 
 
@@ -87,34 +85,33 @@ def objective(trial):
     return value
 
 
-def add_trials(study, count, state):
+def add_running_trials(study):
+    """Stands for the trials of other nodes, which Optuna reads again at each look at the study."""
     sampler = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
-    for _ in range(count):
+    for _ in range(OTHERS_RUNNING):
         params = sampler.ask(SPACE).params
-        value = sum(params.values())
         trial = optuna.create_trial(
-            state=state,
+            state=optuna.trial.TrialState.RUNNING,
             params=params,
             distributions=SPACE,
-            value=value if state.is_finished() else None,
-            intermediate_values=dict.fromkeys(range(REPORTS // 2), value),
+            intermediate_values=dict.fromkeys(range(REPORTS // 2), sum(params.values())),
         )
         study.add_trial(trial)
 
 
 class Cost(NamedTuple):
-    """Seconds for one trial."""
+    """CPU seconds for one trial."""
 
-    node: float
+    scheduler: float
     server: float
 
 
 def cost(place, name, servers):
-    """Of an empty trial in one slot. The median pruner reads the study for every report."""
+    """Measures empty trials in one slot. The median pruner reads the study for every report."""
     marks = []
 
     def mark(study, trial):
-        marks.append(Cost(time.perf_counter(), cpu_seconds(servers())))
+        marks.append(Cost(time.process_time(), cpu_seconds(servers())))
 
     pruner = optuna.pruners.MedianPruner()
     sampler, storage = optuna.samplers.RandomSampler(), open_storage(place)
@@ -124,13 +121,7 @@ def cost(place, name, servers):
         options = {"cpu_slots": 1, "run_dir": folder, "callbacks": [mark], "quiet": True}
         gpusched.optimize(study, objective, total_trials=total, **options)
     first, last = marks[WARM_UP - 1], marks[-1]
-    return Cost((last.node - first.node) / TIMED, (last.server - first.server) / TIMED)
-
-
-def gpus_at_limit(alone, crowded, seconds):
-    """Solves GPUs x (a + b x GPUs) = seconds: a look at the study reads each running trial."""
-    slope = max(crowded - alone, 1e-9) / CROWD
-    return (math.sqrt(alone**2 + 4 * slope * seconds) - alone) / (2 * slope)
+    return Cost((last.scheduler - first.scheduler) / TIMED, (last.server - first.server) / TIMED)
 
 
 def storage_costs(label, place, direct, servers):
@@ -138,19 +129,12 @@ def storage_costs(label, place, direct, servers):
     name = next(_names)
     study = optuna.create_study(study_name=name, storage=open_storage(direct))
     alone = cost(place, name, servers)
-    add_trials(study, CROWD, optuna.trial.TrialState.RUNNING)
-    crowded = cost(place, name, servers)
-    for kind, one, many in zip(("a node's time", "server CPU"), alone, crowded, strict=True):
+    add_running_trials(study)
+    among_others = cost(place, name, servers)
+    for kind, one, many in zip(Cost._fields, alone, among_others, strict=True):
         if many:
-            print(f"  {label}, {kind}: {one * 1e3:.0f} ms; {many * 1e3:.0f} ms among {CROWD}")
-    for length, seconds in LENGTHS.items():
-        text = f"    trials of {length}: {seconds / alone.node:,.0f} GPUs on one node"
-        if crowded.server:
-            gpus = gpus_at_limit(alone.server, crowded.server, seconds)
-            text += f"; {gpus:,.0f} in all for one core of the server"
-        else:  # a file has one lock, which is at worst held all the time
-            text += f"; at least {gpus_at_limit(alone.node, crowded.node, seconds):,.0f} in all"
-        print(text)
+            figures = f"{one * 1e3:.0f} ms; {many * 1e3:.0f} ms among {OTHERS_RUNNING}"
+            print(f"  {label}, the {kind}'s CPU: {figures}")
 
 
 def connections_of_a_node(server):
@@ -169,19 +153,6 @@ def connections_of_a_node(server):
     return max(counts)
 
 
-def sampler_costs():
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0))
-    for size in (1000, 10_000):
-        add_trials(study, size - len(study.get_trials(False)), optuna.trial.TrialState.COMPLETE)
-        began = time.perf_counter()
-        for _ in range(10):
-            trial = study.ask(SPACE)
-            study.tell(trial, sum(trial.params.values()))
-        each = (time.perf_counter() - began) / 10
-        limits = ", ".join(f"{seconds / each:,.0f} for {k}" for k, seconds in LENGTHS.items())
-        print(f"  TPE after {size:,} trials: {each * 1e3:.0f} ms; GPUs on one node: {limits}")
-
-
 def costs(server):
     print(f"One trial with {PARAMETERS} parameters, and {REPORTS} reports that ask the pruner")
     storage_costs("PostgreSQL", server.url, server.url, server.processes)
@@ -189,7 +160,6 @@ def costs(server):
     with tempfile.TemporaryDirectory() as folder:
         journal = f"{folder}/study.journal"
         storage_costs("journal file", journal, journal, list)
-    sampler_costs()
     if importlib.util.find_spec("grpc"):
         with grpc_proxy(server.url) as (address, proxy):
             storage_costs("gRPC proxy", address, server.url, lambda: [psutil.Process(proxy.pid)])
