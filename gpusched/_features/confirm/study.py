@@ -79,8 +79,11 @@ class RecordedParams(optuna.samplers.RandomSampler):
         )
 
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
+        """Changes what the objective reads from the run's storage proxy, which exists only now."""
         proxy: Any = compat.storage_of(study)
-        proxy.view = lambda trials: list(map(self._as_shown, trials))
+        proxy.get_all_trials = lambda *args, **more: [
+            self._as_shown(each) for each in proxy.every_trial(*args, **more)
+        ]
         if self._worst:
             proxy.get_best_trial = lambda id_: self._with_worst(proxy.real.get_best_trial(id_))
 
