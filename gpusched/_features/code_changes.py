@@ -87,8 +87,19 @@ class CodeChanges(Hook):
 
     async def before_attempt(self, attempt: Attempt) -> None:
         self._attempts[attempt.number] = attempt
-        self._first_start = self._first_start or time.time()
+        is_first, self._first_start = not self._first_start, self._first_start or time.time()
         attempt.variables[sources.VARIABLE] = f"{self._address} {attempt.number}"
+        if configs := self._scripts_configs():
+            files = await self._disk_thread.call(self._files.look_at, configs, configs, 0.0)
+            if is_first:  # The script itself may have written them.
+                self._recorder.note_sources(json_safe(files), attempt.number)
+            await self._wait_until_accepted(files, attempt.number)
+
+    def _scripts_configs(self) -> list[str]:
+        """The files that a script's arguments name, which its objective may read anew."""
+        run = self._run
+        is_script = run.invocation is not None and run.invocation.command in ("run", "library")
+        return [path for path in run.sources if not path.endswith(".py")] if is_script else []
 
     async def validate(self, attempt: Attempt, outcome: Outcome) -> None:
         """A shell reads its script as it goes, so an edit in place reaches a running trial."""
@@ -146,14 +157,19 @@ class CodeChanges(Hook):
                 return self._files.look_at(paths, recorded, since)
 
             files = await self._disk_thread.call(look)
-            self._judge(files, number)
-            self._waiting.append(number)
-            while not self._changed.keys().isdisjoint(files):
-                await self._settled.next_notice().wait()
-            self._waiting.remove(number)
+            await self._wait_until_accepted(files, number)
             for path in filter(_is_read_in_pieces, files):
                 version = self._files.inode(path), self._run.digest_of(json_safe(path)) or ""
                 self._open_scripts.setdefault(number, {})[path] = version
+
+    async def _wait_until_accepted(self, files: dict[str, str], number: int) -> None:
+        self._judge(files, number)
+        self._waiting.append(number)
+        try:
+            while not self._changed.keys().isdisjoint(files):
+                await self._settled.next_notice().wait()
+        finally:
+            self._waiting.remove(number)
 
     def _judge(self, files: dict[str, str], number: int) -> None:
         run, had_changed = self._run, bool(self._changed)

@@ -14,6 +14,7 @@ _SCRIPTS = (".py", ".sh", ".bash", ".R", ".jl", ".lua", ".pl", ".js")
 _CONFIGS = (".yaml", ".yml", ".toml", ".json")
 _GIT_SECONDS = 5.0
 _LARGEST_SHELL_SCRIPT = 2**16  # beyond it, splitting it into words would delay each trial
+_CONFIG_OPTION = re.compile(r"(?!.*(save|out|dump|write)).*(conf|config|cfg)(s|.?file|.?path)?")
 _PLAIN_PATH = re.compile(r"[\w ./-]+")
 _SHELL_WORD = re.compile(r"""(?:^|\s)#.*|([^\s;&|<>()'"=]+|>)""")  # or a comment
 
@@ -53,7 +54,7 @@ def named_in(command: Sequence[str], cwd: str = "") -> Iterator[str]:
             yield from (os.path.join(cwd, name) for name in module_files(word))
         elif before != ">":
             path = os.path.join(cwd, os.path.expanduser(word))
-            is_config = word.endswith(_CONFIGS) and ("conf" in before or "cfg" in before)
+            is_config = word.endswith(_CONFIGS) and _CONFIG_OPTION.fullmatch(before)
             if is_config or word.endswith(_SCRIPTS) or ("/" in word and _shebang(path)):
                 yield path
         before = word

@@ -55,6 +55,16 @@ def test_a_run_takes_an_edit_only_on_its_owners_word(lab, method):
     assert values(lab) == [1, 22, 22]
 
 
+def test_a_run_waits_for_a_configuration_that_its_objective_reads(lab):
+    lab.write("1", "c.json", "")
+    read = "score = json.loads(Path('c.json').read_text())"
+    lab.write(f"def objective(trial):\n {read}\n os.system({HOLD!r})\n return score")
+    job = lab.start("run", "study.py", *ONE_SLOT, "--trials", 2, "--", "--config", "c.json")
+    edit_during_first_trial(lab, job, "c.json", "1", "22")()
+    job.finish()
+    assert values(lab) == [1, 1]
+
+
 @needs("omegaconf")
 @pytest.mark.frameworks
 def test_a_configuration_that_hydra_loads_counts_as_code(lab):
