@@ -10,13 +10,13 @@ import nox
 
 nox.options.sessions = [
     *["lint", "tests", "slow", "frameworks"],
-    *["oldest", "package", "offline", "cluster"],
+    *["oldest", "newest", "package", "offline", "cluster"],
 ]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 ROOT = Path(__file__).parent
-OLDEST_PYTHON = "3.10"
+OLDEST_PYTHON, NEWEST_PYTHON = "3.10", "3.14"
 # A small CPU build of each, so that the tests need no CUDA download.
 FRAMEWORKS = ["torch==2.13.0", "tensorflow-cpu", "scikit-learn"]
 INTEGRATIONS = [
@@ -43,6 +43,8 @@ CORE_TESTS = [
     "stored_runs",
     "brute_force",
     "integrity",
+    "leftovers",
+    "patches",
 ]
 
 
@@ -92,6 +94,17 @@ def cluster(session: nox.Session) -> None:
 def oldest(session: nox.Session) -> None:
     """The core tests on the oldest Python and Optuna that gpusched supports."""
     session.install("-e", ".[test]", "optuna==4.0.0")
+    _run_core_tests(session)
+
+
+@nox.session(python=NEWEST_PYTHON)
+def newest(session: nox.Session) -> None:
+    """The core tests on the newest Python, whose multiprocessing and annotations differ."""
+    session.install("-e", ".[test]")
+    _run_core_tests(session)
+
+
+def _run_core_tests(session: nox.Session) -> None:
     _compile(session)
     files = [str(next(ROOT.glob(f"tests/*/test_{name}.py"))) for name in CORE_TESTS]
     session.run("pytest", *IN_PARALLEL, "-m", f"not slow and {PLAIN}", *(session.posargs or files))
