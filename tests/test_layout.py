@@ -8,7 +8,7 @@ from lab import ROOT
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    graph = grimp.build_graph("gpusched", exclude_type_checking_imports=True, cache_dir=None)
+    graph = grimp.build_graph("gpusched", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     order = list(graphlib.TopologicalSorter(imports).static_order())  # raises on a circle
     assert order.index("gpusched._engine.attempt") < order.index("gpusched._engine.scheduler")

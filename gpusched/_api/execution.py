@@ -5,18 +5,15 @@ import os
 import secrets
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import partial
 
 import anyio
 
+from gpusched._api import budget
 from gpusched._api.before_search import leaving_script
 from gpusched._api.features import (
-    Parts,
-    among_others,
     current_allocation,
     hooks_for,
     lost_on_resume,
@@ -28,7 +25,6 @@ from gpusched._api.search import Search
 from gpusched._api.session import PendingStop, Session
 from gpusched._devices.discovery import Devices, discover
 from gpusched._devices.probe import Probe
-from gpusched._engine.attempt import Attempt
 from gpusched._engine.environment import Environments
 from gpusched._engine.isolation import Isolation
 from gpusched._engine.mailbox import Mailbox, SerialThread
@@ -41,17 +37,16 @@ from gpusched._model.settings import MAX_SLOTS, Settings
 from gpusched._process.launcher import Launcher
 from gpusched._process.origin import Origin
 from gpusched._process.pipe import make_room_for
-from gpusched._record import budget
 from gpusched._record.recorder import Recorder
 from gpusched._record.trial_summary import UNFINISHED_CAUSES
 from gpusched._study import compat, system_attrs
-from gpusched._study.exhaustive import grid_size
 from gpusched._study.factory import directions_of
+from gpusched._study.parts import Parts
+from gpusched._study.sampling.exhaustive import grid_size
 from gpusched._study.source import StudySource
 from gpusched._study.storage.proxy import StorageProxy, storage_label
 from gpusched._views.live import open_views
 from gpusched._worker.frameworks import cpu_only_builds, cpu_only_warning
-from gpusched._worker.modules import is_library_file
 from gpusched._worker.seeds import run_seeds
 
 
@@ -179,19 +174,18 @@ class Execution:
 
     async def _run_on(self, devices: Devices, on_start: Callable[[], None]) -> None:
         settings, recorder = self._settings, self._open_record(devices)
-        source = self.source = StudySource(
-            self.study, settings, self._search.hooks, recorder, among_others
-        )
+        source = self.source = StudySource(self.study, settings, self._search.hooks, recorder)
         pool = Pool(devices, settings, self._probe, self._nvml_thread, recorder)
         threads = self.study_thread, self._disk_thread
         isolation = Isolation(recorder, pool.changed)
-        given = Parts(settings, recorder, pool, self.study, source, *threads, isolation)
-        hooks = [*(make(given) for make in self._hook_makers), *hooks_for(given, self._artifacts)]
-        environments = Environments(devices, recorder, _entry_script())
+        environments = Environments(devices, recorder)
         launcher = Launcher(self._origin, environments.threads, recorder.write)
-        parts = settings, recorder, pool, launcher, source, *threads, hooks
-        new_attempt = partial(Attempt, *parts, environments)
-        scheduler = self._scheduler = Scheduler(*parts, isolation, new_attempt)
+        scheduler = self._scheduler = Scheduler(
+            settings, recorder, pool, launcher, source, *threads, isolation, environments
+        )
+        parts = Parts(settings, recorder, pool, self.study, source, *threads, isolation, scheduler)
+        scheduler.hooks += [make(parts) for make in self._hook_makers]
+        scheduler.hooks += hooks_for(parts, self._artifacts)
         scheduler.failures_in_a_row = self._state.failures_in_a_row
         self.ending, spent = scheduler.ending, ""
         on_start()
@@ -214,7 +208,7 @@ class Execution:
         finally:
             launcher.close()
             await scheduler.sync()
-            for hook in hooks:
+            for hook in scheduler.hooks:
                 await hook.after_run()
             await self.study_thread.call(source.end)
             self._record_end(recorder, scheduler, self.source.size, spent)
@@ -345,9 +339,3 @@ def _fate_of_folder(recorder: Recorder) -> tuple[str, str | None]:
         return f"The run stopped, since its folder {folder.path} was moved to {place}.", str(place)
     left = f"the study is in {storage}" if storage else "its results are only those printed here"
     return f"The run stopped, since its folder {folder.path} was removed: {left}.", ""
-
-
-def _entry_script() -> str | None:
-    path = getattr(sys.modules["__main__"], "__file__", None)
-    is_users = path and path.endswith(".py") and not is_library_file(path)
-    return os.path.realpath(str(path)) if is_users else None

@@ -1,4 +1,4 @@
-"""The one place where features join a run. Each is loaded only if the run uses it.
+"""The one place where features join a run. Each has a block here that imports and makes it.
 
 It is imported before the user's script runs, so it loads Optuna only inside its functions.
 """
@@ -6,7 +6,6 @@ It is imported before the user's script runs, so it loads Optuna only inside its
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,35 +14,14 @@ from gpusched._model.settings import Settings
 from gpusched._study import compat
 
 if TYPE_CHECKING:
-    import optuna
-
     from gpusched._api.search import Search
-    from gpusched._engine.isolation import Isolation
-    from gpusched._engine.mailbox import SerialThread
-    from gpusched._engine.pool import Pool
     from gpusched._engine.protocols import Hook
-    from gpusched._features.artifacts.uploads import Artifacts
+    from gpusched._features.artifacts.store import Artifacts
     from gpusched._record.folder import RunFolder
-    from gpusched._record.recorder import Recorder
-    from gpusched._study.lease import Coordinator, Lease
-    from gpusched._study.source import StudySource
+    from gpusched._study.parts import Parts
 
 
-@dataclass(frozen=True)
-class Parts:
-    """What a run has once it has started, for features to make their hooks from."""
-
-    settings: Settings
-    recorder: "Recorder"
-    pool: "Pool"
-    study: "optuna.Study"
-    source: "StudySource"
-    study_thread: "SerialThread"
-    disk_thread: "SerialThread"
-    isolation: "Isolation"
-
-
-Prepared = AbstractContextManager[Callable[[Parts], "Hook"] | None]
+Prepared = AbstractContextManager[Callable[["Parts"], "Hook"] | None]
 
 
 def prepared_for(search: "Search", folder: "RunFolder") -> Iterator[Prepared]:
@@ -93,7 +71,7 @@ def open_artifacts(settings: Settings) -> "Artifacts | None":
     """Before the run has a record, so that a store which cannot be used refuses it."""
     if settings.artifacts is None:
         return None
-    from gpusched._features.artifacts.uploads import Artifacts
+    from gpusched._features.artifacts.store import Artifacts
 
     return Artifacts(settings.artifacts)
 
@@ -114,14 +92,7 @@ def restore_private_paths(settings: Settings, folder: "RunFolder", call: int) ->
         restore_originals(settings.private, folder, call)
 
 
-def among_others(lease: "Lease") -> "Coordinator":
-    """Called only once another worker shows in a stored study."""
-    from gpusched._features.nodes.coordination import NodeCoordinator
-
-    return NodeCoordinator(lease)
-
-
-def hooks_for(parts: Parts, artifacts: "Artifacts | None") -> Iterator["Hook"]:
+def hooks_for(parts: "Parts", artifacts: "Artifacts | None") -> Iterator["Hook"]:
     from gpusched._features.code_changes import CodeChanges
     from gpusched._features.control.server import Control
     from gpusched._study.storage.proxy import is_in_memory
@@ -136,11 +107,11 @@ def hooks_for(parts: Parts, artifacts: "Artifacts | None") -> Iterator["Hook"]:
         add_job = partial(adding.add_job, recorder, study, study_thread)
         if waits := jobs.JobFile.from_args(typed.args).waits:
             yield waiting.Waits(waits, study, recorder.summary, settings.rerun_failed)
-    yield Control(recorder, pool, add_job)
-    yield CodeChanges(recorder, disk_thread, parts.isolation)
+    yield Control(parts.scheduler, recorder, pool, add_job)
+    yield CodeChanges(parts)
     yield BestWatcher(study, recorder, study_thread)
     if not is_in_memory(compat.storage_of(study)):
-        from gpusched._study.takeover import Takeover
+        from gpusched._study.nodes.takeover import Takeover
 
         open_packed = artifacts.open_checkpoint if artifacts else None
         yield Takeover(recorder, source.predecessors, open_packed)
@@ -152,10 +123,6 @@ def hooks_for(parts: Parts, artifacts: "Artifacts | None") -> Iterator["Hook"]:
         from gpusched._features.elastic.hook import Elastic
 
         yield Elastic(settings, recorder, pool, disk_thread)
-    if pool.devices.allocation.repeats_term:
-        from gpusched._features.slurm.allocation import TermToAll
-
-        yield TermToAll()
     uploads = None
     if artifacts:
         from gpusched._features.artifacts.uploads import Uploads

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import optuna
 
+from gpusched._api.budget import recorded_budget
 from gpusched._api.session import AUTO_NAME, StudyState, current_session
 from gpusched._model.errors import SetupError
 from gpusched._model.settings import BUDGET, Settings
-from gpusched._record.budget import recorded_budget
 from gpusched._record.folder import in_the_way
 from gpusched._record.summary import CallSummary, RunSummary
 from gpusched._study import compat

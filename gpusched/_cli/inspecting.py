@@ -78,8 +78,8 @@ def _watch(folder: "RunFolder") -> None:
     if not folder.is_shared:
         watch_run(folder)
     if folder.is_shared:  # also if a second node has joined meanwhile
-        from gpusched._features.nodes.view import show_and_watch
         from gpusched._features.slurm.job_nodes import JobStates
+        from gpusched._views.nodes import show_and_watch
 
         show_and_watch(JobStates(whole(folder)))
 
@@ -90,8 +90,8 @@ def _state_reader(folder: "RunFolder", ask_slurm: bool) -> "Callable[[RunSummary
 
     if not folder.is_shared:
         return run_state
-    from gpusched._features.nodes.view import state_of_all
     from gpusched._features.slurm.job_nodes import JobStates
+    from gpusched._views.nodes import state_of_all
 
     states = JobStates(folder)
     if ask_slurm:

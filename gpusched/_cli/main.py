@@ -7,7 +7,9 @@ import typer
 
 from gpusched._cli import inspecting, running
 from gpusched._cli.help import GroupedCommands, common_options
+from gpusched._features.commands.cli import single_job
 from gpusched._features.control.cli import Request, control
+from gpusched._features.control.orders import AddJob
 from gpusched._features.doctor import cli as doctor
 from gpusched._model.errors import GpuschedError, SetupError, require_linux
 
@@ -16,6 +18,8 @@ def _deliver(request: Request) -> None:
     from gpusched._features.control.client import give_order, live_folder
     from gpusched._views.console import say
 
+    if isinstance(request.order, AddJob):
+        request = request._replace(order=AddJob(single_job(request.order.command)))
     folder = live_folder(request.folder)
     if folder.is_shared:
         from gpusched._features.control.nodes import give_to_nodes

@@ -170,7 +170,7 @@ def _start_here(typed: Invocation, extra_flags: dict[str, Any], detaches: bool) 
     if root := session.root:
         was_node = session.settings.resume and (root.is_shared or root.lock_host())
         if session.study_flags.storage and (was_node or session.shares_budget()):
-            from gpusched._features.nodes.joining import join
+            from gpusched._script.joining import join
 
             join(session, root)
         if session.root is root and current_allocation().is_requeued:

@@ -3,8 +3,10 @@
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
 
 import anyio
 from msgspec.structs import replace
@@ -14,10 +16,9 @@ from gpusched._engine.diagnosis import Halt, conclude
 from gpusched._engine.environment import Environments
 from gpusched._engine.mailbox import SerialThread
 from gpusched._engine.pool import Pool
-from gpusched._engine.protocols import Hook, TrialSource
-from gpusched._model.assignment import SUSPENDABLE
+from gpusched._engine.source import TrialSource
 from gpusched._model.errors import one_line
-from gpusched._model.events import AttemptStarted, Reported, ResultReceived
+from gpusched._model.events import AttemptStarted, ResultReceived
 from gpusched._model.messages import Ended, Launch, Result
 from gpusched._model.outcome import STOP_SIGNALS, SUSPENDED, Cause, Outcome
 from gpusched._model.settings import Settings
@@ -46,34 +47,45 @@ class Attempt:
         source: TrialSource,
         study_thread: SerialThread,
         disk_thread: SerialThread,
-        hooks: Sequence[Hook],
         environments: Environments,
+        prepare: Callable[["Attempt"], Awaitable[None]],
+        on_result: Callable[["Attempt"], None],
         number: int,
         index: int,
         grant: Grant,
     ) -> None:
         self.number, self.index, self.grant = number, index, grant
-        self.suspendable = False  # a hook sets it, and the trial then asks at each report
         self.provisional = False  # a hook sets it, and its result counts only once it is accepted
-        self.read_results = False  # it has asked the study about other trials
         self.records: set[str] = set()  # the records that it has set, known once it has ended
         self.variables: dict[str, str] = {}  # what hooks add to its environment
+        self.watchers: list[Callable[[], Any]] = []  # tasks that run while its tree lives
         self.process: Process | None = None
         self.ended = Ended(None)
         self._settings, self._recorder, self._pool = settings, recorder, pool
         self._launcher, self._environments = launcher, environments
-        self._disk_thread, self.hooks = disk_thread, hooks
-        self._conversation = Conversation(self, recorder, source, study_thread)
+        self._disk_thread, self._prepare, self._on_result = disk_thread, prepare, on_result
+        self.conversation = Conversation(
+            number,
+            index,
+            recorder,
+            source,
+            study_thread,
+            self._take_result,
+            partial(self.halt, "bad-value"),
+        )
         self._launching = anyio.CancelScope()
         self._halt: Halt | None = None
         self._result: Result | None = None
         self._returned, self._halted = anyio.Event(), anyio.Event()
 
-    # ---- for the scheduler and the hooks ----
+    @property
+    def read_results(self) -> bool:
+        """Whether it has asked the study about other trials."""
+        return self.conversation.read_results
 
     def note_activity(self) -> None:
         """It is waiting for a hook, and so has not stalled."""
-        self._conversation.heard()
+        self.conversation.heard()
 
     async def run(self) -> Outcome:
         recorder = self._recorder
@@ -83,7 +95,7 @@ class Attempt:
         except OSError as error:  # out of descriptors, most likely
             self.ended = Ended(None, start_error=one_line(error))
         if self._result and self._result.signalled:
-            await self.allow_for_signal_to_all(_SIGNAL_LAG)
+            await self._allow_for_signal_to_all(_SIGNAL_LAG)
         if self._result is None or self._result.outcome.cause:
             await self._look_for_outside_cause()
             checkpoint = recorder.folder.checkpoint(self.number)
@@ -109,7 +121,7 @@ class Attempt:
         self._halt = Halt(SUSPENDED, reason, time.monotonic())
         return True
 
-    async def allow_for_signal_to_all(self, seconds: float) -> None:
+    async def _allow_for_signal_to_all(self, seconds: float) -> None:
         """Where every process is signalled, a trial's handler may act before ours has run."""
         with anyio.move_on_after(seconds):
             await self._halted.wait()
@@ -118,15 +130,7 @@ class Attempt:
         if is_answer and halt and halt.cause == "interrupted":
             self._result = None
 
-    # ---- for its conversation ----
-
-    def keeps_report(self, report: Reported) -> bool:
-        return all(hook.keeps_report(self, report) for hook in self.hooks)
-
-    async def must_suspend(self, after_report: bool) -> bool:
-        return any([await hook.suspends(self, after_report) for hook in self.hooks])
-
-    def take_result(self, result: Result) -> None:
+    def _take_result(self, result: Result) -> None:
         assert self.process
         if self._result and result.outcome.state == "FAIL":  # it follows from another rank's end
             return
@@ -135,20 +139,16 @@ class Attempt:
         self._launcher.learn(result.late_imports)
         for build in result.cpu_only:
             self._recorder.warn(cpu_only_warning(build))
-        for hook in self.hooks:
-            hook.on_result(self)
+        self._on_result(self)
         in_time = result.at < min(self.process.deadline, self._halt.at if self._halt else math.inf)
         if in_time and result.outcome.cause is None and not (result.signalled or self.provisional):
             outcome = self._without_secrets(result.outcome)
             self._recorder.write(ResultReceived(self.number, outcome))
 
-    # ---- its process ----
-
     async def _run_process(self) -> None:
         with ExitStack() as cleanup:
             with self._launching:
-                for hook in self.hooks:
-                    await hook.before_attempt(self)
+                await self._prepare(self)
                 self._prepare_folder()
                 listener = cleanup.enter_context(closing(Listener()))
                 variables = self._environments.for_attempt(
@@ -176,7 +176,7 @@ class Attempt:
     def _order(self, variables: dict[str, str], address: str) -> Launch:
         settings = self._settings
         return Launch(
-            variables | {SUSPENDABLE: "1"} if self.suspendable else variables,
+            variables,
             address,
             self._environments.threads * (1 if settings.ddp else len(self.grant.gpus) or 1),
             os.fsencode(self._recorder.folder.output(self.number)),
@@ -195,17 +195,16 @@ class Attempt:
         return max(0.001, limit - sum(attempt.seconds for attempt in stretch))
 
     async def _attend(self, process: Process, listener: Listener) -> None:
-        async with self._conversation.held_at(listener), anyio.create_task_group() as watchers:
+        async with self.conversation.held_at(listener), anyio.create_task_group() as watchers:
             watchers.start_soon(self._watch_silence, process)
-            for hook in self.hooks if process.pid else ():
-                if type(hook).during_attempt is not Hook.during_attempt:  # a task has its cost
-                    watchers.start_soon(hook.during_attempt, self)
-            self.ended = await process.wait(self._conversation.heard)
+            for watcher in self.watchers if process.pid else ():
+                watchers.start_soon(watcher)
+            self.ended = await process.wait(self.conversation.heard)
             watchers.cancel_scope.cancel()
 
     async def _watch_silence(self, process: Process) -> None:
-        limit, silence = self._settings.stall_timeout, self._conversation.silence
-        self._conversation.heard()
+        limit, silence = self._settings.stall_timeout, self.conversation.silence
+        self.conversation.heard()
         while limit and not self._returned.is_set():
             if silence() >= limit:
                 # If it was we who stood still, as after Ctrl-Z, its signs of life are yet unread.
@@ -228,8 +227,8 @@ class Attempt:
         """A lost GPU, or a signal sent to the whole job, can reach the trial before us."""
         if self.ended.timed_out_at:
             return
-        for hook in self.hooks:
-            await hook.on_failure(self)
+        if self._pool.devices.allocation.repeats_term:  # Slurm sends TERM to every process
+            await self._allow_for_signal_to_all(_CATCH_UP_SECONDS)
         if self._halt:
             return
         if self._result is None and -(self.ended.status or 0) in STOP_SIGNALS:

@@ -3,20 +3,18 @@
 import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 import anyio
 
 from gpusched._engine.mailbox import Notifier, SerialThread
-from gpusched._engine.protocols import TrialSource
+from gpusched._engine.source import TrialSource
 from gpusched._model.errors import one_line
 from gpusched._model.events import Logged, Reported
 from gpusched._model.messages import (
     Call,
-    FeatureMessage,
     Log,
     Message,
     Pause,
@@ -28,9 +26,6 @@ from gpusched._model.messages import (
 )
 from gpusched._process.pipe import Listener, Pipe
 from gpusched._record.recorder import Recorder
-
-if TYPE_CHECKING:
-    from gpusched._engine.attempt import Attempt
 
 MESSAGES_PER_SECOND = 2000
 BURST = 10_000
@@ -44,12 +39,20 @@ class Conversation:
 
     def __init__(
         self,
-        attempt: "Attempt",
+        number: int,
+        attempt: int,
         recorder: Recorder,
         source: TrialSource,
         study_thread: SerialThread,
+        on_result: Callable[[Result], None],
+        on_garbage: Callable[[str], None],
     ) -> None:
-        self._attempt, self._number = attempt, attempt.number
+        self.read_results = False
+        # A feature that suspends trials sets these two.
+        self.keeps_report: Callable[[Reported], bool] = lambda report: True
+        self.must_leave: Callable[[bool], Awaitable[bool]] | None = None
+        self._number, self._attempt = number, attempt
+        self._on_result, self._on_garbage = on_result, on_garbage
         self._recorder, self._source, self._study_thread = recorder, source, study_thread
         self._pipes: set[Pipe] = set()
         self._unanswered: set[Pipe] = set()
@@ -87,9 +90,6 @@ class Conversation:
             await listener.wait()
             while not self._over and self._accept(listener):
                 await listener.wait()
-
-    def _on_garbage(self, reason: str) -> None:
-        self._attempt.halt("bad-value", reason)
 
     def _accept(self, listener: Listener) -> bool:
         try:
@@ -129,11 +129,11 @@ class Conversation:
             await anyio.sleep(self._paced_until - now)
 
     async def _handle(self, message: Message, pipe: Pipe) -> None:
-        who = self._number, self._attempt.index
+        who = self._number, self._attempt
         match message:
             case Report(step, value):
                 report = Reported(*who, step, value)
-                if not self._attempt.keeps_report(report):
+                if not self.keeps_report(report):
                     return
                 self._recorder.write(report)
                 self._unstored.append(message)
@@ -142,23 +142,18 @@ class Conversation:
                     self._tasks.start_soon(self._store)
                 await self._until_unstored(_MOST_UNSTORED)
             case Log(step, metrics):
-                self._recorder.write(logged := Logged(*who, step, self._within_limits(metrics)))
-                for hook in self._attempt.hooks:
-                    hook.on_log(self._attempt, logged)
-            case FeatureMessage(topic, data):
-                for hook in self._attempt.hooks:
-                    await hook.on_message(self._attempt, topic, data)
+                self._recorder.write(Logged(*who, step, self._within_limits(metrics)))
             case Remark(text, warning, topic):
                 self._recorder.say(text, warning, topic)
             case Pause(after_report):
-                leaves = not self._over and await self._attempt.must_suspend(after_report)
+                leaves = self.must_leave and not self._over and await self.must_leave(after_report)
                 with suppress(OSError, anyio.ClosedResourceError):
                     await pipe.send(Reply(not leaves, b""))
             case Result():
-                self._attempt.take_result(message)
+                self._on_result(message)
             case Call(method, arguments):
                 asks = method == "storage" and any(name in arguments for name in _ABOUT_RESULTS)
-                self._attempt.read_results |= asks
+                self.read_results |= asks
                 await self._until_unstored(0)  # the pruner must see the latest report
                 await self._until_answered(pipe)
                 self._unanswered.add(pipe)

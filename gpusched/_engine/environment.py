@@ -11,13 +11,15 @@ from gpusched._model import assignment as context
 from gpusched._model.settings import Settings
 from gpusched._placement.policy import Grant
 from gpusched._record.recorder import Recorder
+from gpusched._worker.modules import entry_script
 from gpusched._worker.seeds import trial_seeds
 from gpusched._worker.thread_pools import usable_cpus
 
 
 class Environments:
-    def __init__(self, devices: Devices, recorder: Recorder, entry_script: str | None) -> None:
-        self._devices, self._recorder, self._entry_script = devices, recorder, entry_script
+    def __init__(self, devices: Devices, recorder: Recorder) -> None:
+        self._devices, self._recorder, script = devices, recorder, entry_script()
+        self._entry_script = script and os.path.realpath(script)
         self._cpus = usable_cpus(devices.allocation.cpus)
         self._ports: set[int] = set()
         self._common = {

@@ -54,7 +54,7 @@ class Pool:
             devices, settings, probe.limit, self._allocator, self._waits, recorder, self.changed
         )
         self._outages = self.gpus.outages
-        self._doubted: set[int] = set()  # trials whose next attempt is a test of their last GPU
+        self._testing_gpu: set[int] = set()  # trials whose next attempt is a test of their last GPU
         self._supervisors: dict[int, int] = {}
         self._numbers: dict[int, int] = {}  # of the trials, by slot
         self._host = HostProbe(devices.allocation.cpus, reads_masks=bool(devices.chosen))
@@ -99,7 +99,7 @@ class Pool:
         return decision
 
     def _steered(self, request: Request) -> Request:
-        if request.number is None or request.number not in self._doubted:
+        if request.number is None or request.number not in self._testing_gpu:
             return request
         allowed = self._gpus_to_retry_on(request.number)
         barred = dict.fromkeys(uuid for uuid in self.gpus.uuids if uuid not in allowed)
@@ -125,7 +125,7 @@ class Pool:
     def usage_of(self, grant: Grant) -> Usage:
         """Asked when the attempt on this grant has ended."""
         usage = self._allocator.usage_of(grant, time.time())
-        return replace(usage, gpu_in_doubt=self._numbers.get(grant.slot) in self._doubted)
+        return replace(usage, gpu_in_doubt=self._numbers.get(grant.slot) in self._testing_gpu)
 
     def give_back(self, grant: Grant) -> None:
         self._allocator.give_back(grant)
@@ -173,7 +173,7 @@ class Pool:
     def judge(self, number: int, grant: Grant, outcome: Outcome, ended: Ended) -> Outcome:
         """Learn from an attempt's end. Returns its outcome, with what only the pool knows."""
         outages = self._outages
-        self._doubted.discard(number)
+        self._testing_gpu.discard(number)
         outages.sent_on.pop(number, None)
         if ended.survivors:
             pids = ", ".join(map(str, ended.survivors))
@@ -194,9 +194,9 @@ class Pool:
             if (outage := self._outages.of(uuid)) and outage.kind == "unreachable":
                 message = f"{self.gpus.get(uuid).label}: {outage.reason} ({outcome.message})"
                 return replace(outcome, cause="gpu-lost", message=message, advice="")
-        in_doubt = self._outages.evidence.failed(number, grant.gpus, outcome.message)
-        if in_doubt and self._gpus_to_retry_on(number):
-            self._doubted.add(number)
+        is_suspect = self._outages.evidence.failed(number, grant.gpus, outcome.message)
+        if is_suspect and self._gpus_to_retry_on(number):
+            self._testing_gpu.add(number)
             self._outages.sent_on[number] = grant.gpus
             text = (
                 "Several trials in a row failed on one GPU with CUDA errors. Such trials run once "

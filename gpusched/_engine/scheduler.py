@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +12,12 @@ from anyio.abc import TaskGroup
 from gpusched._engine import retry
 from gpusched._engine.attempt import Attempt
 from gpusched._engine.attempt_record import AttemptRecord
+from gpusched._engine.environment import Environments
 from gpusched._engine.isolation import Isolation, Transaction
 from gpusched._engine.mailbox import SerialThread
 from gpusched._engine.pool import Pool
-from gpusched._engine.protocols import Hook, TrialSource
+from gpusched._engine.protocols import Hook
+from gpusched._engine.source import TrialSource
 from gpusched._model.errors import RunFailed, StorageFailed, one_line
 from gpusched._model.events import Notice, ResultReceived, Steered
 from gpusched._model.outcome import Cause, Outcome, Supply, failure, signal_name
@@ -61,17 +62,19 @@ class Scheduler:
         source: TrialSource,
         study_thread: SerialThread,
         disk_thread: SerialThread,
-        hooks: Sequence[Hook],
         isolation: Isolation,
-        new_attempt: Callable[[int, int, Grant], Attempt],
+        environments: Environments,
     ) -> None:
+        self.hooks: list[Hook] = []
         self.ending = Ending()
         self.course = Steered(settings.n_trials)
         self.last_failure: Outcome | None = None
         self.failures_in_a_row = 0
         self._settings, self._recorder, self._pool, self._source = settings, recorder, pool, source
         self._study_thread, self._disk_thread = study_thread, disk_thread
-        self._launcher, self._hooks, self._new_attempt = launcher, hooks, new_attempt
+        self._launcher = launcher
+        parts = settings, recorder, pool, launcher, source, study_thread, disk_thread, environments
+        self._new_attempt = partial(Attempt, *parts, self._before_attempt, self._on_result)
         self._call = recorder.summary.calls[-1]
         self._began = time.monotonic() - self._call.elapsed
         self._isolation, self._open_trials = isolation, isolation.open_trials
@@ -91,8 +94,8 @@ class Scheduler:
             background.start_soon(self._pool.watch)
             background.start_soon(self._keep_synced)
             background.start_soon(self._launcher.keep_preloading)
-            for hook in self._hooks:
-                background.start_soon(hook.during_run, self)
+            for hook in self.hooks:
+                background.start_soon(hook.during_run)
             async with anyio.create_task_group() as trials:
                 await self._dispatch(trials)
                 self._tell_demand(spent=True)
@@ -146,7 +149,7 @@ class Scheduler:
     def _halt_all(self, cause: Cause, message: str, *, at_once: bool = False) -> None:
         self.ending.halt = self.ending.halt or failure(cause, message)
         self._source.give_up()
-        for hook in self._hooks:
+        for hook in self.hooks:
             hook.on_halt(at_once)
         for attempt in self._attempts.values():
             attempt.halt(cause, message, at_once=at_once)
@@ -197,7 +200,7 @@ class Scheduler:
             has_work = self._source.may_have_work(self._budget_left())
             spent = self.course.draining or not has_work
             holding = spent or self.course.paused or not self._isolation.admits(None)
-            holding = holding or any(hook.holds_back_trials() for hook in self._hooks)
+            holding = holding or any(hook.holds_back_trials() for hook in self.hooks)
             self._tell_demand(spent)
             grant = None if holding else self._pool.take(Request(), self._waiting)
             answer = await self._ask(grant) if grant else Supply.SPENT if spent else None
@@ -218,7 +221,7 @@ class Scheduler:
         if self._isolation.more_to_come != (to_come != 0):
             self._isolation.more_to_come = to_come != 0
             self._isolation.notify()
-        for hook in self._hooks:
+        for hook in self.hooks:
             hook.on_demand(to_come)
 
     def _trials_to_come(self) -> int | None:
@@ -278,10 +281,10 @@ class Scheduler:
         else:
             outcome = _KILLED if number in self._killed else self.ending.halt or _KILLED
             self._recorder.write(ResultReceived(number, outcome))
-        for hook in self._hooks:
+        for hook in self.hooks:
             await hook.before_tell(number, outcome)
         await self._study_thread.call(self._tell, number, outcome)
-        for hook in self._hooks:
+        for hook in self.hooks:
             hook.after_tell(number)
         self._open_trials.remove(number)
         self._pool.changed.notify()
@@ -309,7 +312,7 @@ class Scheduler:
         if request is None:
             outcome = retry.as_recorded(outcome, self._settings)
         try:
-            for hook in self._hooks if outcome.cause == "conflict" else ():
+            for hook in self.hooks if outcome.cause == "conflict" else ():
                 await hook.on_discard(attempt)
             if outcome.cause:
                 await self._disk_thread.call(ending.clear_up, outcome)
@@ -326,12 +329,12 @@ class Scheduler:
         """Has the hooks validate the attempt, and accept it unless it is discarded."""
         try:
             with transaction.validation:
-                for hook in self._hooks:
+                for hook in self.hooks:
                     if transaction.conflict is None:
                         await hook.validate(attempt, outcome)
             async with self._accepting:
                 transaction.is_accepted = transaction.conflict is None
-                for hook in self._hooks if transaction.is_accepted else ():
+                for hook in self.hooks if transaction.is_accepted else ():
                     await hook.accept(attempt, outcome)
         except OSError as error:
             self.disk_failed(error)
@@ -357,6 +360,14 @@ class Scheduler:
         if ended.log_error:
             self.disk_failed(OSError(ended.log_error))
         return self._pool.judge(attempt.number, attempt.grant, outcome, ended)
+
+    async def _before_attempt(self, attempt: Attempt) -> None:
+        for hook in self.hooks:
+            await hook.before_attempt(attempt)
+
+    def _on_result(self, attempt: Attempt) -> None:
+        for hook in self.hooks:
+            hook.on_result(attempt)
 
     def _count_failure(self, outcome: Outcome) -> None:
         streak = self.failures_in_a_row = retry.failures_in_a_row(self.failures_in_a_row, outcome)
@@ -389,7 +400,7 @@ class Scheduler:
         """In the study's thread, where an error must be known before the next `ask`."""
         try:
             with ExitStack() as stack:
-                for hook in self._hooks:
+                for hook in self.hooks:
                     stack.enter_context(hook.around_tell(number, outcome))
                 self._source.tell(number, outcome)
         except BaseException as error:

@@ -15,15 +15,13 @@ import anyio
 from msgspec.structs import replace
 
 from gpusched._engine.attempt import Attempt
-from gpusched._engine.isolation import Isolation
-from gpusched._engine.mailbox import Notifier, SerialThread
+from gpusched._engine.mailbox import Notifier
 from gpusched._engine.protocols import Hook
-from gpusched._engine.scheduler import Scheduler
 from gpusched._model.events import Event, Steered, json_safe
 from gpusched._model.messages import peer_user
 from gpusched._model.outcome import Outcome
-from gpusched._record.recorder import Recorder
 from gpusched._record.sources import digests, run_by
+from gpusched._study.parts import Parts
 from gpusched._views.lines import quoted_path
 from gpusched._worker import sources
 from gpusched._worker.modules import is_library_file
@@ -67,9 +65,13 @@ class SourceFiles:
 
 
 class CodeChanges(Hook):
-    def __init__(self, recorder: Recorder, disk_thread: SerialThread, isolation: Isolation) -> None:
-        self._isolation = isolation
-        self._recorder, self._run, self._disk_thread = recorder, recorder.summary, disk_thread
+    def __init__(self, parts: Parts) -> None:
+        self._isolation, self._scheduler, recorder = (
+            parts.isolation,
+            parts.scheduler,
+            parts.recorder,
+        )
+        self._recorder, self._run, self._disk_thread = recorder, recorder.summary, parts.disk_thread
         self._files = SourceFiles()
         self._changed: dict[str, str] = {}  # the digests that nobody has accepted yet
         self._settled = Notifier()
@@ -116,8 +118,7 @@ class CodeChanges(Hook):
         self._attempts.pop(number, None)
         self._open_scripts.pop(number, None)
 
-    async def during_run(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    async def during_run(self) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._keep_looking)
             while True:

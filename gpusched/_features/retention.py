@@ -23,7 +23,7 @@ class Retention(Hook):
         self._on_emptied = on_emptied
         self._kept: dict[int, TrialSummary] = {}
 
-    async def during_run(self, scheduler: object) -> None:
+    async def during_run(self) -> None:
         self._consider(*self._recorder.summary.trials.values())
 
     def after_tell(self, number: int) -> None:

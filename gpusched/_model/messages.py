@@ -54,13 +54,6 @@ class Remark(Message):
     topic: str
 
 
-class FeatureMessage(Message):
-    """From a feature's extension to its hook."""
-
-    topic: str
-    data: bytes
-
-
 class Pause(Message):
     """An elastic trial could stop here. Answered by a Reply, which is not ok if it must."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from gpusched._model.errors import SetupError
 from gpusched._model.text import hide_url_passwords, lacks_password
@@ -22,9 +22,6 @@ from gpusched._model.units import (
     parse_size,
     parse_width,
 )
-
-if TYPE_CHECKING:
-    from gpusched._study.compat import ArtifactStore
 
 MAX_SLOTS = 1024
 MOST_GRID_POINTS = 100_000
@@ -73,7 +70,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     run_dir: str | os.PathLike[str] | None
     lease: Duration
-    artifacts: "str | os.PathLike[str] | ArtifactStore | None"
+    artifacts: object  # a path, an s3:// URL, or one of Optuna's artifact stores
     quiet: bool
     show_output: bool
     tensorboard: bool

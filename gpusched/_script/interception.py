@@ -9,7 +9,6 @@ from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any
 
-from gpusched._api.features import among_others
 from gpusched._model.assignment import assignment
 from gpusched._model.errors import SetupError
 from gpusched._model.settings import STUDY_OPTIONS
@@ -190,5 +189,5 @@ class Interception:
         if not self._session.shares_budget():
             original(study, trial)
         else:
-            self._additions = self._additions or Additions(settings.lease, among_others)
+            self._additions = self._additions or Additions(settings.lease)
             self._additions.add_once(study, trial, lambda marked: original(study, marked))

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
     from optuna import Study, Trial
-    from optuna.artifacts._protocol import ArtifactStore as ArtifactStore
     from optuna.distributions import BaseDistribution
     from optuna.samplers import BaseSampler
     from optuna.storages import BaseStorage

@@ -12,7 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from gpusched._model.text import as_json
 from gpusched._study import compat, system_attrs
-from gpusched._study.lease import Coordinator, Lease
+from gpusched._study.nodes.lease import Lease
 from gpusched._study.storage.proxy import RetryingStorage, is_in_memory, is_sqlite
 
 
@@ -39,9 +39,8 @@ def left_out_warning(trial: FrozenTrial) -> str:
 class Additions:
     """Each run towards one total runs the script from its top, but its trials are wanted once."""
 
-    def __init__(self, lease_seconds: float, among_others: Callable[[Lease], Coordinator]) -> None:
+    def __init__(self, lease_seconds: float) -> None:
         self._node, self._seconds = secrets.token_hex(6), lease_seconds
-        self._among_others = among_others
         self._made: Counter[tuple[str, str]] = Counter()
 
     def add_once(
@@ -59,7 +58,7 @@ class Additions:
         marked = copy.copy(trial)
         marked.system_attrs = trial.system_attrs | {system_attrs.ADDED: mark}
         retrying = RetryingStorage(storage, None)
-        lease = Lease(study, retrying, self._node, self._seconds, self._among_others)
+        lease = Lease(study, retrying, self._node, self._seconds)
         try:
             lease.acquire()
             with lease.exclusive():

@@ -9,7 +9,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from gpusched._model.outcome import Supply
 from gpusched._study import system_attrs
-from gpusched._study.exhaustive import grid_size, is_exhaustive, supply
+from gpusched._study.sampling.exhaustive import grid_size, is_exhaustive, supply
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from gpusched._model.text import as_json, describe, is_plain
 from gpusched._record.recorder import Recorder
 from gpusched._study import compat
 from gpusched._study.choices import among, has_objects, known_twin
-from gpusched._study.exhaustive import is_brute_force, width
 from gpusched._study.reports import Reports
+from gpusched._study.sampling.exhaustive import is_brute_force, width
 from gpusched._study.system_attrs import SHOWN_NUMBER
 from gpusched._worker.pickling import dumps
 from gpusched._worker.remote import STORAGE_METHODS, Choice, facts_of

@@ -18,7 +18,13 @@ from gpusched._model.settings import Settings
 from gpusched._record.recorder import Recorder
 from gpusched._record.trial_summary import UNFINISHED_CAUSES
 from gpusched._study import compat
-from gpusched._study.exhaustive import (
+from gpusched._study.nodes.coordination import admit_to_sqlite
+from gpusched._study.nodes.lease import Heartbeat, Lease
+from gpusched._study.planning import Budget
+from gpusched._study.recovery import recover
+from gpusched._study.reports import Reports
+from gpusched._study.requests import Requests
+from gpusched._study.sampling.exhaustive import (
     abandoned_grid_points,
     is_brute_force,
     is_exhaustive,
@@ -26,11 +32,6 @@ from gpusched._study.exhaustive import (
     with_points,
     with_points_kept,
 )
-from gpusched._study.lease import Coordinator, Heartbeat, Lease
-from gpusched._study.planning import Budget
-from gpusched._study.recovery import recover
-from gpusched._study.reports import Reports
-from gpusched._study.requests import Requests
 from gpusched._study.starter import Starter, StoredStarter, reseed_apart
 from gpusched._study.storage.mirror import Mirror
 from gpusched._study.storage.proxy import (
@@ -57,12 +58,7 @@ class Callbacks:
 
 class StudySource:
     def __init__(
-        self,
-        study: optuna.Study,
-        settings: Settings,
-        callbacks: Callbacks,
-        recorder: Recorder,
-        among_others: Callable[[Lease], Coordinator],
+        self, study: optuna.Study, settings: Settings, callbacks: Callbacks, recorder: Recorder
     ) -> None:
         self._study, self._settings, self._recorder = study, settings, recorder
         self._callbacks = callbacks
@@ -71,7 +67,6 @@ class StudySource:
         self._requests = Requests(study, recorder, self._reports)
         self._retrying = RetryingStorage(compat.storage_of(study), recorder)
         self._mirror: Mirror | None = None
-        self._among_others = among_others
         self._lease: Lease | None = None  # only in a study that other processes can reach
         self._running: dict[int, optuna.Trial] = {}
         self._attached: dict[int, set[str]] = {}
@@ -133,14 +128,12 @@ class StudySource:
 
     def _acquire_lease(self) -> None:
         store, has_total = self._store, self._settings.total_trials is not None
-        lease = self._lease = Lease(
-            self._study, self._retrying, store.node, self._settings.lease, self._among_others
-        )
+        lease = self._lease = Lease(self._study, self._retrying, store.node, self._settings.lease)
         lease.on_revoked = self._look_for_lost_trials
         self._cleanup.callback(lease.release)
         lease.acquire()
         if is_sqlite(self._storage.real):
-            lease.admit_to_sqlite(self._recorder, has_total)
+            admit_to_sqlite(lease, self._recorder, has_total)
         if has_total:
             self._heartbeat.leave_leased_trials_alone()
         self._starter = StoredStarter(store, self._running, self._heartbeat, lease)

@@ -12,9 +12,10 @@ from gpusched._model.events import Notice, ResultReceived
 from gpusched._model.outcome import Supply, failure
 from gpusched._model.units import counted
 from gpusched._study import compat, system_attrs
-from gpusched._study.exhaustive import draws_by_turns
-from gpusched._study.lease import Heartbeat, Lease
+from gpusched._study.nodes.coordination import is_surplus, plan_in_turn
+from gpusched._study.nodes.lease import Heartbeat, Lease
 from gpusched._study.planning import Budget, Plan, plan_next, still_due
+from gpusched._study.sampling.exhaustive import draws_by_turns
 from gpusched._study.system_attrs import DIED, host_of, node_of, owner_is_dead
 from gpusched._study.trial_store import TrialStore
 
@@ -122,8 +123,7 @@ class StoredStarter(Starter):
         with lease.turn():
             plan = None if budget.is_common(self._study) else self._read_and_plan(budget)
             if plan is None or plan.replaces:
-                rivals = lease.announce()
-                plan = lease.coordinator().plan(rivals, budget, self._read_and_plan)
+                plan = plan_in_turn(lease, budget, self._read_and_plan)
             if plan.supply is not Supply.READY:
                 return plan.supply
             is_queued = any(t.state == TrialState.WAITING for t in plan.seen)
@@ -131,8 +131,7 @@ class StoredStarter(Starter):
             trial = self._replace(old, plan.seen) if old else self._store.open_new(is_queued)
         if trial is None:
             return Supply.LATER
-        coordinator = lease.coordinator(others_show=trial.number > len(plan.seen))
-        if coordinator.is_surplus(trial.number, plan, budget, self._store.all_trials):
+        if is_surplus(self._store, trial.number, plan, budget):
             self._mark(trial, system_attrs.SURPLUS)
             self._store.close(trial, _SURPLUS)
             return Supply.LATER

@@ -27,7 +27,7 @@ class BestWatcher(Hook):
         self._study, self._recorder, self._study_thread = copy.copy(study), recorder, study_thread
         self._described: set[int] = set()
 
-    async def during_run(self, scheduler: object) -> None:
+    async def during_run(self) -> None:
         while True:
             took = await self._study_thread.call(self._timed_look)
             await anyio.sleep(max(_SHORTEST_PAUSE, took / _SHARE))

@@ -17,8 +17,8 @@ from gpusched._record.recorder import Recorder
 from gpusched._record.trial_summary import UNFINISHED_CAUSES
 from gpusched._study import compat, system_attrs
 from gpusched._study.enqueued import queued_params
-from gpusched._study.exhaustive import is_brute_force
-from gpusched._study.numbered_draws import Draws, NumberedTrial, numbered_draws
+from gpusched._study.sampling.exhaustive import is_brute_force
+from gpusched._study.sampling.numbered_draws import Draws, NumberedTrial, numbered_draws
 from gpusched._study.storage.proxy import Interceptor, is_in_memory
 from gpusched._study.ties import break_tie_in_memory
 

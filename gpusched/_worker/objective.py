@@ -7,9 +7,9 @@ import re
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import optuna
 from msgspec.structs import replace
@@ -23,13 +23,19 @@ from gpusched._model.text import describe, shorten
 from gpusched._model.units import counted
 from gpusched._worker.client import Suspended
 from gpusched._worker.context import as_float
-from gpusched._worker.extension import Extension
 from gpusched._worker.tracebacks import users_line, users_traceback
 
 Objective = Callable[[optuna.Trial], Any]
 
 _MESSAGE_LIMIT = 500
 _ERROR_LIMIT = 8000
+
+
+class Extension(Protocol):
+    """A feature's part in a trial's process. It reaches each trial with the objective."""
+
+    def around(self, trial: optuna.Trial) -> AbstractContextManager[None]:
+        """Wraps the objective. What the objective raises passes through it."""
 
 
 @dataclass

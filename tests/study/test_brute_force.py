@@ -8,7 +8,7 @@ from optuna.trial import TrialState
 
 from gpusched._model.outcome import Supply
 from gpusched._study import system_attrs
-from gpusched._study.exhaustive import supply, with_full_branches_closed, with_points
+from gpusched._study.sampling.exhaustive import supply, with_full_branches_closed, with_points
 from gpusched._study.storage.proxy import StorageProxy
 
 POINTS = [(0, 0), (0, 1), (1,), (2, 0, 0), (2, 0, 1), (2, 1, 0), (2, 1, 1)]

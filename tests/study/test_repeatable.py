@@ -9,7 +9,7 @@ from lab import needs
 from optuna.samplers import BruteForceSampler, PartialFixedSampler, QMCSampler, RandomSampler
 from optuna.trial import TrialState
 
-from gpusched._study.numbered_draws import NumberedTrial, numbered_draws
+from gpusched._study.sampling.numbered_draws import NumberedTrial, numbered_draws
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 POINTS = [(0, 0.1), (0, 0.3), (1,), *((2, b, c) for b in (0.1, 0.3) for c in "xy")]

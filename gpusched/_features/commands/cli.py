@@ -125,3 +125,14 @@ def read_text(path: str, limit: int) -> str:
         (name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig"
     )
     return re.sub(r"\r{0,2}\n|\r", "\n", data.decode(encoding, "replace").removesuffix("\x1a"))
+
+
+def single_job(command: str) -> str:
+    """Checks the command that `control add` was given, as a job file's would be."""
+    from gpusched._features.commands.queue.jobs import parse_jobs
+
+    text = os.fsencode(command).decode(errors="replace").replace("\r\n", "\n")
+    found = parse_jobs(text, "the command", os.environ)
+    if len(found.jobs) > 1 or found.setup:
+        raise SetupError("Add one command at a time, or join several with && to make one job.")
+    return found.jobs[0]

@@ -1,6 +1,5 @@
 """`gpusched control`: the orders that a live run takes."""
 
-import os
 from typing import Annotated, NamedTuple
 
 import typer
@@ -79,13 +78,7 @@ def add(
     folder: Folder = None,
 ) -> Request:
     """Put a further job at the end of a live queue."""
-    from gpusched._features.commands.queue.jobs import parse_jobs
-
-    text = os.fsencode(command).decode(errors="replace").replace("\r\n", "\n")
-    found = parse_jobs(text, "the command", os.environ)
-    if len(found.jobs) > 1 or found.setup:
-        raise SetupError("Add one command at a time, or join several with && to make one job.")
-    return Request(folder, None, ["add", command], orders.AddJob(found.jobs[0]))
+    return Request(folder, None, ["add", command], orders.AddJob(command))
 
 
 def _add_plain_order(word: str, order: orders.Order, help: str) -> None:

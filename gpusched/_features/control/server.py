@@ -31,18 +31,20 @@ JobAdder = Callable[[Scheduler, str], Awaitable[str]]
 
 
 class Control(Hook):
-    def __init__(self, recorder: Recorder, pool: Pool, add_job: JobAdder | None = None) -> None:
-        self._recorder, self._pool, self._add_job = recorder, pool, add_job
+    def __init__(
+        self, scheduler: Scheduler, recorder: Recorder, pool: Pool, add_job: JobAdder | None
+    ) -> None:
+        self._recorder = recorder
+        self._handler = _OrderHandler(scheduler, recorder, pool, add_job)
 
-    async def during_run(self, scheduler: Scheduler) -> None:
+    async def during_run(self) -> None:
         with ExitStack() as cleanup:
             try:
                 listener = _listen(self._recorder.folder.home / CONTROL_FILE, cleanup)
             except OSError as error:
                 self._recorder.warn(f"This run cannot be steered: {one_line(error)}")
             else:
-                handler = _OrderHandler(scheduler, self._recorder, self._pool, self._add_job)
-                await _accept(listener, handler)
+                await _accept(listener, self._handler)
 
 
 async def _accept(listener: socket.socket, handler: "_OrderHandler") -> None:

@@ -11,7 +11,6 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from gpusched._engine.protocols import Hook
-from gpusched._features.commands.queue.objective import QueuedJobs
 from gpusched._features.early_stop.direction import runs_against, worsens_with_training
 from gpusched._features.early_stop.extension import Stopper
 from gpusched._features.early_stop.run_pruner import EarlyStop
@@ -21,8 +20,8 @@ from gpusched._model.errors import SetupError
 from gpusched._model.events import Notice
 
 if TYPE_CHECKING:
-    from gpusched._api.features import Parts
     from gpusched._api.search import Search
+    from gpusched._study.parts import Parts
 
 _WITH_DIRECTION = re.compile(r"(.*?)\s*(?::\s*(min|max)(?:imi[sz]e|imum)?)?", re.I | re.S)
 _QUIET_PRUNERS = ("NopPruner", "MedianBeforeTheEnd")
@@ -48,7 +47,7 @@ def parse_request(text: str) -> tuple[str | None, int | None]:
 @contextmanager
 def early_stopping(search: "Search", text: str) -> Iterator[Callable[["Parts"], Hook]]:
     study, (name, given) = search.work.study, parse_request(text)
-    if isinstance(search.work.objective, QueuedJobs):
+    if search.kind == "queue" and search.runs_commands:
         raise SetupError("A queue runs all its jobs in full: it has no --early-stop.")
     if len(study.directions) > 1:
         raise SetupError("--early-stop needs a study with one objective, as Optuna's pruning does.")

@@ -1,7 +1,6 @@
 """Elastic width in a run: puts its policy in the pool, and a resizer beside each attempt."""
 
 import time
-from collections.abc import Callable
 from functools import partial
 
 import anyio
@@ -12,6 +11,7 @@ from gpusched._engine.pool import Pool
 from gpusched._engine.protocols import Hook
 from gpusched._features.elastic.policy import ElasticPlacement, Move
 from gpusched._features.elastic.saves import SavePoints
+from gpusched._model.assignment import SUSPENDABLE
 from gpusched._model.events import Notice, Reported
 from gpusched._model.settings import Settings
 from gpusched._model.units import counted, show_duration
@@ -26,7 +26,6 @@ class Elastic(Hook):
         self._grace, self._recorder = settings.grace, recorder
         self._pool, self._disk_thread = pool, disk_thread
         self._policy = ElasticPlacement(pool.devices.chosen, settings, pool.devices.distances)
-        self._resizers: dict[int, Resizer] = {}
         pool.use_policy(self._policy)
 
     def on_demand(self, to_come: int | None) -> None:
@@ -34,24 +33,11 @@ class Elastic(Hook):
         self._policy.to_come = to_come
 
     async def before_attempt(self, attempt: Attempt) -> None:
-        attempt.suspendable = True
-        self._resizers[attempt.number] = Resizer(
-            attempt, self._policy, self._pool, self._recorder, self._disk_thread
-        )
-
-    async def during_attempt(self, attempt: Attempt) -> None:
-        assert attempt.process and attempt.process.pid
-        terminate = partial(attempt.process.stop, self._grace)
-        await self._resizers[attempt.number].watch(attempt.process.pid, terminate)
-
-    def keeps_report(self, attempt: Attempt, report: Reported) -> bool:
-        return self._resizers[attempt.number].take_report(report)
-
-    async def suspends(self, attempt: Attempt, after_report: bool) -> bool:
-        return await self._resizers[attempt.number].must_leave(after_report)
-
-    def after_tell(self, number: int) -> None:
-        self._resizers.pop(number, None)
+        resizer = Resizer(attempt, self._policy, self._pool, self._recorder, self._disk_thread)
+        attempt.variables[SUSPENDABLE] = "1"
+        attempt.conversation.keeps_report = resizer.take_report
+        attempt.conversation.must_leave = resizer.must_leave
+        attempt.watchers.append(partial(resizer.watch, self._grace))
 
 
 _LOOK_EVERY = 0.03
@@ -117,9 +103,11 @@ class Resizer:
         self._called.notify()
         return self._leaving
 
-    async def watch(self, pid: int, terminate: Callable[[], None]) -> None:
+    async def watch(self, grace: float) -> None:
         """Stops the trial after a save that no call follows, or if it does not leave when told."""
-        self._pid = pid
+        process = self._attempt.process
+        assert process and process.pid
+        self._pid = process.pid
         while not self._leaving:
             called = self._called.next_notice()
             while self._awaits_save() and not called.is_set() and self._move():
@@ -128,14 +116,14 @@ class Resizer:
                     if self._points.between_calls(self._look()):
                         await self._consider()
                         if self._leaving:
-                            terminate()
+                            process.stop(grace)
                             return
                         break
             await called.wait()
         await anyio.sleep(_UNWIND_SECONDS)
         with anyio.move_on_after(_LAST_SAVE_LIMIT):  # a `finally` block or a rank may be saving
             await self._until_whole()
-        terminate()
+        process.stop(grace)
 
     def _awaits_save(self) -> bool:
         return self._points.expects_save and self._elastic.stops_between_calls

@@ -25,8 +25,8 @@ from gpusched._features.files.temporary import with_temporary_files
 from gpusched._tracing.seccomp import listener_program
 
 if TYPE_CHECKING:
-    from gpusched._api.features import Parts
     from gpusched._api.search import Search
+    from gpusched._study.parts import Parts
 
 
 @contextmanager

@@ -27,9 +27,9 @@ from gpusched._model.text import known_secrets
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import UNFINISHED_CAUSES
 from gpusched._study import compat
-from gpusched._study.exhaustive import grid_size
 from gpusched._study.factory import directions_of
 from gpusched._study.quiet import quiet_optuna
+from gpusched._study.sampling.exhaustive import grid_size
 from gpusched._study.storage.opening import open_storage
 from gpusched._study.system_attrs import REPLACES
 from gpusched._views.console import say

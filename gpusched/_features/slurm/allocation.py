@@ -1,20 +1,15 @@
 """A run inside a Slurm job. Without cgroups, only the job's variables keep it to its share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpusched._devices.allocation import Allocation
 from gpusched._devices.mask import MASK, in_bus_order
-from gpusched._engine.protocols import Hook
 from gpusched._model.devices import Gpu
 from gpusched._worker import patches
 
-if TYPE_CHECKING:
-    from gpusched._engine.attempt import Attempt
-
 # Slurm sets these in whatever it starts. A login by ssh to a job's node gets SLURM_JOB_ID alone.
 _STARTED_BY_SLURM = {"SLURM_CPUS_ON_NODE", "SLURM_JOB_NODELIST", "SLURM_JOB_NAME", "SLURM_STEP_ID"}
-_TERM_LAG = 0.2
 
 _hiding_ends: list[Callable[[], bool]] = []
 
@@ -70,9 +65,3 @@ def _cpus(environment: Mapping[str, str]) -> int | None:
     names = ["SLURM_CPUS_PER_TASK"] * ("SLURM_STEP_ID" in environment) + ["SLURM_CPUS_ON_NODE"]
     counts = (environment.get(name, "") for name in [*names, "SLURM_CPUS_PER_TASK"])
     return next((int(count) for count in counts if count.isdecimal() and int(count)), None)
-
-
-class TermToAll(Hook):
-    async def on_failure(self, attempt: "Attempt") -> None:
-        """Slurm sends TERM to every process, so the failure may only be the answer to that."""
-        await attempt.allow_for_signal_to_all(_TERM_LAG)

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Sequence
 
-from gpusched._features.nodes.view import NodeState, NodeStates
 from gpusched._features.slurm import client, job_files
 from gpusched._features.slurm.client import Job
 from gpusched._model.errors import SetupError
@@ -15,6 +14,7 @@ from gpusched._record.shared_folder import node_summary
 from gpusched._record.summary import RunSummary
 from gpusched._script.resume import root_of
 from gpusched._views.lines import show_path
+from gpusched._views.nodes import NodeState, NodeStates
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0  # seconds between questions to Slurm
 _UNSEEN = "The run folder must be on a file system that all nodes share; --dir chooses it."

@@ -6,13 +6,13 @@ import time
 from collections import Counter
 from typing import Any
 
-from gpusched._features.nodes.joining import check_same_study, identity_for, occupy
 from gpusched._features.slurm.job_files import JobSpec
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._model.settings import BUDGET
 from gpusched._record.folder import RunFolder
 from gpusched._script.command_session import CommandSession
+from gpusched._script.joining import check_same_study, identity_for, occupy
 
 _SECONDS_FOR_PREDECESSOR = 120.0  # a requeued job may still be ending on its last node
 

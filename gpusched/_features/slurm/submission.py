@@ -13,8 +13,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpusched._api.folders import whole
-from gpusched._features.nodes.joining import check_same_study, identity_for, refuse_sqlite
-from gpusched._features.nodes.view import watch_nodes
 from gpusched._features.slurm import client, job_files
 from gpusched._features.slurm.flags import SLURM_OPTIONS, parse_slurm_flags
 from gpusched._features.slurm.job_nodes import JobStates
@@ -43,11 +41,13 @@ from gpusched._record.folder import (
 )
 from gpusched._record.stored_secrets import store_secrets
 from gpusched._script.command_session import CommandSession
+from gpusched._script.joining import check_same_study, identity_for, refuse_sqlite
 from gpusched._script.moved_project import as_submitted_here
 from gpusched._script.program import check_program
 from gpusched._script.resume import recorded_invocation, with_secrets
 from gpusched._views.console import say
 from gpusched._views.lines import show_path
+from gpusched._views.nodes import watch_nodes
 
 # They describe the submitter's machine or allocation, and Slurm does not set each anew.
 _NOT_FOR_JOBS = (

@@ -36,9 +36,9 @@ from gpusched._record.recorder import Recorder
 from gpusched._study.factory import directions_of
 
 if TYPE_CHECKING:
-    from gpusched._api.features import Parts
     from gpusched._api.search import Search
     from gpusched._engine.attempt import Attempt
+    from gpusched._study.parts import Parts
 
 
 @contextmanager

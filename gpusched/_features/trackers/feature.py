@@ -22,8 +22,8 @@ from gpusched._model.errors import one_line
 from gpusched._record.trial_summary import TrialSummary
 
 if TYPE_CHECKING:
-    from gpusched._api.features import Parts
     from gpusched._api.search import Search
+    from gpusched._study.parts import Parts
 
 _LONGEST_WAIT = 60.0
 
@@ -59,7 +59,7 @@ class EndMlflowRuns(Hook):
         self._thread: SerialThread | None = None
         self._has_given_up = False
 
-    async def during_run(self, scheduler: object) -> None:
+    async def during_run(self) -> None:
         for trial in list(self._recorder.summary.trials.values()):  # those of a killed run
             self._consider(trial)
 

@@ -26,7 +26,7 @@ from gpusched._worker.environ import noting_reads_of_trial_variables
 from gpusched._worker.process_tree import DUMP_SIGNAL
 from gpusched._worker.start import forking
 from gpusched._worker.start.forking import InheritedState
-from gpusched._worker.supervisor import PreforkedTrial, Supervisor, TimeLimit
+from gpusched._worker.start.supervisor import PreforkedTrial, Supervisor, TimeLimit
 from gpusched._worker.thread_pools import ThreadLimit
 
 _EXIT_WAIT = 6.0

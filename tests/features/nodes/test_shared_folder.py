@@ -12,12 +12,12 @@ import msgspec
 import pytest
 from lab import wait_for
 
-from gpusched._features.nodes.joining import Identity
 from gpusched._features.slurm.allocation import SlurmAllocation
 from gpusched._features.slurm.client import Job
 from gpusched._features.slurm.job_supervisor import deserves_requeue
 from gpusched._model.devices import Gpu
 from gpusched._record.folder import RunFolder
+from gpusched._script.joining import Identity
 
 STUDY = """
     def objective(trial):

@@ -22,10 +22,9 @@ from gpusched._record.folder import RunFolder
 from gpusched._record.trial_summary import TrialSummary
 
 if TYPE_CHECKING:
-    from gpusched._api.features import Parts
     from gpusched._api.search import Search
     from gpusched._engine.attempt import Attempt
-    from gpusched._engine.scheduler import Scheduler
+    from gpusched._study.parts import Parts
 
 MOST_BYTES, MOST_FILES = 50 * 2**30, 100_000
 _INSTEAD = "Have each trial write to gpusched.current().dir, or {trial_dir} in a sweep."
@@ -97,10 +96,7 @@ class PrivatePaths(Hook):
         self._is_confirming = getattr(self._run.invocation, "command", None) == "confirm"
         self._has_callbacks = has_callbacks and not self._is_confirming
         self._storage = storage_files(parts.study)
-        self._fail: Callable[[RunFailed], None] = lambda error: self._recorder.warn(str(error))
-
-    async def during_run(self, scheduler: "Scheduler") -> None:
-        self._fail = scheduler.fail
+        self._fail = parts.scheduler.fail
 
     async def before_attempt(self, attempt: "Attempt") -> None:
         places = await self._disk_thread.call(self._begin, self._run.trials[attempt.number])

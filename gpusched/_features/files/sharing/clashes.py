@@ -15,7 +15,7 @@ from gpusched._features.files.sharing.watch import Clash, Watch, WatchedTrial
 from gpusched._features.files.sharing.writes import Writer
 
 if TYPE_CHECKING:
-    from gpusched._api.features import Parts
+    from gpusched._study.parts import Parts
 
 OWN_PATHS = (
     "To run them side by side, give each trial a path of its own, such as one in "

@@ -22,7 +22,7 @@ from gpusched._model.errors import RunFailed, one_line
 from gpusched._model.outcome import Outcome
 
 if TYPE_CHECKING:
-    from gpusched._api.features import Parts
+    from gpusched._study.parts import Parts
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class SharedFiles(Hook):
 
         return await self._disk_thread.call(locked)
 
-    async def during_run(self, scheduler: object) -> None:
+    async def during_run(self) -> None:
         await self._clashes.resolve_all()
 
     # ---- an attempt's start ----

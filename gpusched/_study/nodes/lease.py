@@ -4,6 +4,7 @@ The lease and the run's turn, at what only one may do at a time, are system attr
 so they work on any storage. A run that is alone only announces its turns, for a newcomer to see.
 """
 
+import random
 import secrets
 import threading
 import time
@@ -14,19 +15,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import optuna
-from optuna.trial import FrozenTrial
 
 from gpusched._record import processes
-from gpusched._record.recorder import Recorder
 from gpusched._study import compat, system_attrs
-from gpusched._study.planning import Budget, Plan
 from gpusched._study.storage.proxy import RetryingStorage, real_storage
 from gpusched._study.system_attrs import node_of
 
 BEATS_PER_LEASE = 6
 _LEAVING_SECONDS = 3.0
+_LONGEST_PAUSE = 0.5
+_jitter = random.SystemRandom()  # the script's own random numbers are left alone
 
-ReadTrials = Callable[[], list[FrozenTrial]]
 Beat = Mapping[str, Any] | None
 """What a node last wrote of itself, which differs each time. None once it has left."""
 
@@ -73,41 +72,17 @@ class Silences:
         return float(silence.last["lease"]) if silence.last else self._own_lease
 
 
-class Coordinator:
-    """For a run that has met no other. `_features/nodes` has the subclass for several."""
-
-    def wait_until_alone(self, rivals: list[str]) -> None:
-        """`rivals` are those whose turns were announced when this run announced its own."""
-
-    def plan(self, rivals: list[str], budget: Budget, make_plan: Callable[[Budget], Plan]) -> Plan:
-        """One that holds until the end of the announced turn."""
-        return make_plan(budget)
-
-    def is_surplus(self, number: int, plan: Plan, budget: Budget, read: ReadTrials) -> bool:
-        """Whether another run was quicker to start what this new trial was planned for."""
-        return False
-
-    def check_sqlite(self, recorder: Recorder, has_total: bool) -> None:
-        """Raises unless this run may share the file with those that have been admitted."""
-
-
 class Lease:
     """Beats from a thread of its own, so that a slow sampler cannot make the run look dead."""
 
     def __init__(
-        self,
-        study: optuna.Study,
-        retrying: RetryingStorage,
-        node: str,
-        seconds: float,
-        among_others: Callable[["Lease"], Coordinator],
+        self, study: optuna.Study, retrying: RetryingStorage, node: str, seconds: float
     ) -> None:
-        """`among_others` is not called until another worker shows."""
         self.study, self.retrying, self.node = study, retrying, node
         self.met: set[str] = set()  # the nodes that may have been alive while this one was
         self.on_revoked: Callable[[], None] = lambda: None  # in any thread
         self.is_announced = False
-        self._seconds, self._among_others = seconds, among_others
+        self._seconds = seconds
         self._id, self._real = compat.study_id(study), real_storage(study)
         self._facts = processes.process_mark() | {"lease": seconds}
         self._silences, self._judging = Silences(seconds), threading.Lock()
@@ -115,7 +90,7 @@ class Lease:
         self._thread = threading.Thread(target=self._keep, name="gpusched-lease", daemon=True)
 
     def acquire(self) -> None:
-        self._renew()
+        self.renew()
         self._observe(self.beats(), 0.0)
         self._thread.start()
 
@@ -123,17 +98,6 @@ class Lease:
         self._leaving.set()
         if self._thread.is_alive():
             self._thread.join(_LEAVING_SECONDS)
-
-    def coordinator(self, others_show: bool = False) -> Coordinator:
-        return self._among_others(self) if others_show or self.met else Coordinator()
-
-    def admit_to_sqlite(self, recorder: Recorder, has_total: bool) -> None:
-        with self.exclusive():
-            for node, beat in self.beats().items():
-                if processes.process_is_dead(beat):
-                    self.revoke(node)
-            self.coordinator().check_sqlite(recorder, has_total)
-            self._renew(admitted=True)
 
     # ---- the leases of others ----
 
@@ -161,9 +125,17 @@ class Lease:
     def exclusive(self) -> Iterator[None]:
         """No other run has a turn during this block."""
         with self.turn():
-            rivals = self.announce()
-            self.coordinator().wait_until_alone(rivals)
+            self.wait_until_alone(self.announce())
             yield
+
+    def wait_until_alone(self, rivals: list[str]) -> None:
+        """Waits until no other node has a turn. The lower name goes first (Burns and Lamport)."""
+        pause = 0.005
+        while rivals or not self.is_announced:
+            self.set_announced(not rivals or self.node < min(rivals))
+            if rivals:
+                self.retrying.wait(_jitter.uniform(pause / 2, pause), "another node has its turn")
+            pause, rivals = min(pause * 1.3, _LONGEST_PAUSE), self.rivals()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -187,7 +159,7 @@ class Lease:
         attrs = self.retrying("get_study_system_attrs", self._id)
         beats = _under(system_attrs.LEASE, attrs)
         if beats.get(self.node) is None:  # revoked, so nobody would heed this node's turn
-            self._renew()
+            self.renew()
             self.on_revoked()
             return self.rivals()
         self._meet(beats)
@@ -203,7 +175,7 @@ class Lease:
 
     # ---- this run's own lease ----
 
-    def _renew(self, **facts: object) -> None:
+    def renew(self, **facts: object) -> None:
         self._facts = self._facts | facts
         self._write(system_attrs.LEASE + self.node, self._beat())
 

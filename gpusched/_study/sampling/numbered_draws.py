@@ -18,8 +18,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.samplers import BaseSampler, BruteForceSampler, QMCSampler, RandomSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from gpusched._study import compat, grid_order, system_attrs
-from gpusched._study.exhaustive import with_points
+from gpusched._study import compat, system_attrs
+from gpusched._study.sampling import grid_order
+from gpusched._study.sampling.exhaustive import with_points
 
 # Taken when a sampler is first met, since a resume reseeds it.
 _seeds: WeakKeyDictionary[BaseSampler, int] = WeakKeyDictionary()

@@ -16,7 +16,7 @@ from typing import Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial
 
-from gpusched._study.exhaustive import width
+from gpusched._study.sampling.exhaustive import width
 
 UNKNOWN = -1
 """In place of an index: which is the lowest depends on what a running trial does next."""
