@@ -48,6 +48,7 @@ PROHIBITED = 2
 EXCLUSIVE_PROCESS = 3
 
 _HERE = Path(__file__).resolve().parent
+_LINE = 24  # characters in each line of a GPU's queue
 
 
 class OutOfMemoryError(RuntimeError):
@@ -245,16 +246,18 @@ def allocate(mib: int, device: int = 0) -> str:
                 f"CUDA out of memory. Tried to allocate {mib:.2f} MiB. GPU {device} has a total"
                 f" capacity of {gpu.total_mib:.2f} MiB of which {room:.2f} MiB is free."
             )
-        _write(folder / f"{os.getpid()}.{uuid}", f"{mine + mib:d}\n")
+        _write(folder / f"{os.getpid()}.{uuid}", f"{mine + mib:d} {_start_time(os.getpid())}\n")
     return uuid
 
 
 def compute(seconds: float, device: int = 0) -> None:
     """Have the GPU for so long, after the kernels that other processes launched earlier."""
-    with _locked() as folder:
-        queue = folder / f".busy-until.{_device(device)}"
-        done = max(time.monotonic(), float(queue.read_text()) if queue.exists() else 0) + seconds
-        _write(queue, repr(done))
+    path = Path(os.environ["FAKE_NVML_ALLOCS"], f".busy-until.{_device(device)}")
+    with open(path, "a+") as queue:  # appended to, so that it is no file that trials clash over
+        fcntl.flock(queue, fcntl.LOCK_EX)
+        queue.seek(max(0, queue.seek(0, os.SEEK_END) - _LINE))
+        done = max(time.monotonic(), float(queue.read() or 0)) + seconds
+        queue.write(f"{done:{_LINE - 1}f}\n")
     time.sleep(max(0.0, done - time.monotonic()))
 
 
@@ -297,19 +300,24 @@ def _read_state() -> tuple[list[Gpu], list[Foreign]]:
 
 
 def _held(folder: Path, uuid: str) -> dict[int, int]:
-    """MiB by live pid. Drops the files of dead pids, which could be reused."""
+    """MiB by live pid. The files of the dead stay: to remove another trial's file is a clash."""
     held = {}
     for file in folder.glob(f"[0-9]*.{uuid}"):
         pid = int(file.name.partition(".")[0])
-        try:
-            state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1]
-        except OSError:
-            state = b"X"
-        if state in (b"Z", b"X", b""):
-            file.unlink(missing_ok=True)
-        else:
-            held[pid] = int(file.read_text().strip() or 0)
+        if started := _start_time(pid):
+            mib, *recorded = file.read_text().split()
+            if recorded in ([], [started]):  # or else the pid has been used again
+                held[pid] = int(mib)
     return held
+
+
+def _start_time(pid: int) -> str | None:
+    """In clock ticks since boot, or None if the process has ended."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].decode().split()
+    except OSError:
+        return None
+    return fields[19] if fields and fields[0] not in "ZX" else None
 
 
 @contextmanager

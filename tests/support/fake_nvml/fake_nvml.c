@@ -19,7 +19,8 @@
  *     proc <gpu uuid> <pid> <MiB> <compute|graphics|mps>
  *
  * Each file $FAKE_NVML_ALLOCS/<pid>.<gpu uuid> holds a number of MiB, and counts
- * as a compute process while that pid is alive and not a zombie.
+ * as a compute process while that pid is alive and not a zombie. A second number
+ * is the process's start time, which tells it from a later one with the same pid.
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -143,15 +144,18 @@ static int device(Handle h, Gpu *out) {
 
 /* ---- processes ---- */
 
-static int alive(unsigned pid) {
-    char path[32], stat[256] = "";
+/* In clock ticks since boot, or 0 if the process has ended. */
+static u64 start_time(unsigned pid) {
+    char path[32], stat[1024] = "";
     snprintf(path, sizeof path, "/proc/%u/stat", pid);
     FILE *f = fopen(path, "re");
     if (!f) return 0;
     size_t n = fread(stat, 1, sizeof stat - 1, f);
     fclose(f);
     const char *end = n ? strrchr(stat, ')') : NULL;
-    return end && end[1] && !strchr("ZX", end[2]);
+    if (!end || !end[1] || strchr("ZX", end[2])) return 0;
+    for (int field = 2; end && field < 22; field++) end = strchr(end + 1, ' ');
+    return end ? strtoull(end, NULL, 10) : 0;
 }
 
 typedef struct { Process *rows; unsigned room, count; u64 mib; } Tally;
@@ -183,11 +187,13 @@ static Tally scan(const Gpu *g, const char *kind, Process *rows, unsigned room) 
     DIR *dir = folder && (!kind || !strcmp(kind, "compute")) ? opendir(folder) : NULL;
     for (struct dirent *e; dir && (e = readdir(dir));) {
         char path[4400];
-        if (sscanf(e->d_name, "%u.%95s", &pid, uuid) != 2 || strcmp(uuid, g->uuid) || !alive(pid))
-            continue;
+        if (sscanf(e->d_name, "%u.%95s", &pid, uuid) != 2 || strcmp(uuid, g->uuid)) continue;
+        u64 started = start_time(pid), recorded = started;
+        if (!started) continue;
         snprintf(path, sizeof path, "%s/%s", folder, e->d_name);
         if (!(f = fopen(path, "re"))) continue;
-        if (fscanf(f, "%llu", &mib) == 1) add(&t, g, one_pid ? one_pid : pid + offset, mib);
+        if (fscanf(f, "%llu %llu", &mib, &recorded) >= 1 && recorded == started)
+            add(&t, g, one_pid ? one_pid : pid + offset, mib);
         fclose(f);
     }
     if (dir) closedir(dir);
