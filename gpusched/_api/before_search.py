@@ -16,8 +16,7 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from gpusched._api.features import current_allocation
-from gpusched._api.gpu_count_warnings import variable_ids, warnings_about, warnings_about_mask
-from gpusched._devices.discovery import discover
+from gpusched._devices.discovery import discover, within_mask
 from gpusched._devices.mask import MASK, ORDER
 from gpusched._devices.probe import Probe
 from gpusched._engine.memory_growth import GROWTH_NAMES, script_growth, without_preallocation
@@ -50,12 +49,10 @@ class _GpuView(Interceptor):
         self.count: int | None = None  # of the GPUs shown; None for all
         self.is_over = False
         self.cuda_started = False  # and so it keeps to the GPUs that were shown
-        self.valid_ids: dict[str, int] = {}
         self._settings, self._pid = settings, os.getpid()
         self._own = {name: os.environ.get(name) for name in names}
         self._mask: dict[str, str] = {}
         self._hides_gpus = False
-        self.read_own_mask = False
         self._show(choose_again=not chosen_already)
 
     def _show(self, choose_again: bool) -> None:
@@ -85,10 +82,7 @@ class _GpuView(Interceptor):
         while frame.f_back and frame.f_code is not code and frame.f_code.co_name != "setdefault":
             frame = frame.f_back
         decides = frame.f_code is not code or _assigns(code, name)
-        if not decides or os.getpid() != self._pid:
-            return value
-        self.read_own_mask |= name == MASK and self._own[name] != value
-        return self._own[name]
+        return self._own[name] if decides and os.getpid() == self._pid else value
 
     def write(self, name: str, value: str | None, frame: FrameType) -> None:
         was_cleared = os.fsencode(name) not in os.environb and name in self._shown
@@ -127,7 +121,7 @@ def _assigns(code: CodeType, name: str) -> bool:
 
 
 def chooses_gpus_itself(source: bytes, flags: dict[str, Any]) -> bool:
-    """Whether a script names a GPU that no trial has, or tells gpusched what trials get."""
+    """Whether a script tells gpusched what trials get, perhaps from a count of all GPUs."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):
@@ -142,14 +136,11 @@ def chooses_gpus_itself(source: bytes, flags: dict[str, Any]) -> bool:
         for keyword in call.keywords
         if keyword.arg != "gpus" or not isinstance(keyword.value, ast.Constant)
     }
-    texts = (node.value for node in nodes if isinstance(node, ast.Constant))
-    names_another = "gpus_per_trial" not in flags and any(
-        isinstance(text, str) and re.fullmatch(r"cuda:[1-9]\d*", text) for text in texts
-    )
-    return names_another or bool({"gpus", "gpus_per_trial", "cpu_slots"} & keywords - flags.keys())
+    return bool({"gpus", "gpus_per_trial", "cpu_slots"} & keywords - flags.keys())
 
 
 _view: _GpuView | None = None
+_said: set[Notice] = set()
 
 
 def show_replayed_gpus(settings: Settings) -> None:
@@ -188,13 +179,9 @@ def leaving_script(search: "Search") -> Iterator[None]:
             _view.say_limit()
     elif _view and _view.cuda_started:
         shown = _view.count
-    texts = warnings_about(search.work.objective, settings, shown, _view.valid_ids if _view else {})
-    if _view and _view.read_own_mask:
-        texts = itertools.chain(texts, warnings_about_mask(search.work.objective))
-        _view.read_own_mask = False
-    search.notices += [Notice(text, warning=True) for text in texts]
-    if _view and shown is not None:
-        _view.valid_ids = variable_ids()
+    notices = [each for each in _notices(settings, shown) if each not in _said]
+    search.notices += notices
+    _said.update(notices)
     # Scripts set `_n_gpu = 1` to do without DataParallel.
     may_widen = bool(_view and _view.count == 1)
     is_stale = settings.ddp or settings.cpu_slots or may_widen
@@ -206,3 +193,29 @@ def leaving_script(search: "Search") -> Iterator[None]:
     finally:
         if _view:
             script_growth.apply()
+
+
+def _notices(settings: Settings, shown: int | None) -> Iterator[Notice]:
+    """`shown` is the number of GPUs that the script has been shown, if it has not seen all."""
+    accelerate = sys.modules.get("accelerate.state")
+    if settings.ddp and accelerate and accelerate.AcceleratorState._shared_state:
+        text = (
+            "The script has made an Accelerator or a Trainer outside the trial's ranks, so each "
+            "rank would train alone. Make it in the objective."
+        )
+        yield Notice(text, warning=True)
+    if sys.modules.keys().isdisjoint(("torch", "tensorflow", "jax")):
+        return
+    width, seen = settings.gpus_per_trial, _visible_gpus() if shown is None else shown
+    if seen and (settings.cpu_slots or {seen} != {width.least, width.most}):
+        yield Notice(
+            f"The script saw {counted(seen, 'GPU')}, and a trial has "
+            f"{'none' if settings.cpu_slots else width}. Count GPUs, and make a Trainer or a "
+            "DataParallel, inside the objective."
+        )
+
+
+def _visible_gpus() -> int:
+    with suppress(SetupError), closing(Probe()) as probe:
+        return len(within_mask(probe.inventory(), probe, current_allocation())[0])
+    return 0

@@ -87,7 +87,7 @@ class Execution:
                 "call. The run goes on in a new one there, which lacks the earlier trials' logs."
             )
         self.position = locate_call(
-            self.study, self._state, self._summary, self._settings, self._session.repeats_program
+            self.study, self._state, self._summary, self._settings, self._session.is_command
         )
         for text in (
             lost_on_resume(self.folder, self.position.call) if self.position.earlier else ()
@@ -96,7 +96,8 @@ class Execution:
         if self.position.is_done:
             self._state.next_call = self.position.call + 1
             return
-        self._session.before_trials()
+        if self._session.file_backup:
+            self._session.file_backup.stop()
         self._settings = self._search.settings = self._with_recorded_budget(self.position)
         earlier = self.position.earlier
         self._seeds = earlier.started.seeds if earlier else run_seeds(self._settings.seed)

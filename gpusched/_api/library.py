@@ -14,6 +14,7 @@ from gpusched._api.handle import Run as Run
 from gpusched._api.search import Search, make_search
 from gpusched._api.session import current_session
 from gpusched._api.signals import stopping_on_signals
+from gpusched._api.unnamed_studies import TRAITS, traits_of
 from gpusched._model.errors import RunFailed
 from gpusched._model.settings import Duration, Options
 from gpusched._study.source import Callback, Callbacks
@@ -105,7 +106,7 @@ def _raising_objectives_exception() -> Iterator[None]:
     try:
         yield
     except RunFailed as failed:
-        also = None if current_session().repeats_program else RunFailed
+        also = None if current_session().is_command else RunFailed
         if failed._exception and (own := exceptions.unpack(failed._exception, also)):
             raise own from failed
         raise
@@ -124,16 +125,20 @@ def _prepare(search: Search) -> Execution | None:
     """None if there is nothing to run."""
     session = current_session()
     session.calls += 1
-    session.before_call()
-    session.adjust(search)
+    if session.file_backup:
+        with session.noting_refusal():
+            session.file_backup.restore()
+    if session.invocation() is None:
+        session.traits = traits_of(search.work.study, search.work.objective)
+        search.program_state[TRAITS] = session.traits
     break_ties_in_database(search.work.study)
-    if session.takes_over(search):
+    if session.on_call(search):
         return None
     check_views(search.settings)
     execution = Execution(search, session)
     if execution.position.is_done:
         execution.close()
-        session.after_call(search)
+        _guard_files_until_next_call(execution)
         return None
     return execution
 
@@ -146,4 +151,11 @@ def run_search(search: Search, is_enough: Callable[[], bool] | None = None) -> N
         with closing(execution), stopping_on_signals(execution, own_loop=True):
             serve_study(execution, lambda: None)
         raise_ending(execution)
-        current_session().after_call(search)
+        _guard_files_until_next_call(execution)
+
+
+def _guard_files_until_next_call(execution: Execution) -> None:
+    """A resumed script repeats what it did between its calls."""
+    session = current_session()
+    if session.catching_up or (execution.position.is_past and not session.is_command):
+        session.back_up_files(execution.folder, [execution.folder.summary()])

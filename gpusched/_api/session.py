@@ -3,7 +3,6 @@
 import atexit
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,9 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
 from gpusched._api.folders import recent_folders
 from gpusched._api.provenance import Provenance
-from gpusched._api.unnamed_studies import TRAITS, Traits, own_run, traits_of
+from gpusched._api.unnamed_studies import Traits, own_run
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation, Notice
 from gpusched._model.settings import BUDGET, Settings
@@ -82,37 +83,50 @@ def _cell() -> int | None:
 
 @dataclass
 class Session:
-    """As used from the library. `gpusched run` puts one of its own in its place."""
+    """The facts of one program's run. A command fills them in; the library has the defaults."""
 
-    flags: dict[str, Any] = field(default_factory=dict)
-    interrupted_by: int | None = None
-    shown: BaseException | None = None  # the error that the closing summary has told of
-    refused: SetupError | None = None  # why an `optimize` call could not start
-    calls: int = 0
-    provenance: Provenance = field(default_factory=Provenance)
-    pending_stop: PendingStop | None = None
+    flags: dict[str, Any] = field(default_factory=dict)  # they override the program's keywords
     more: dict[str, Any] = field(default_factory=dict)  # the parts of the budget given as +N
-    serving: set[int] = field(default_factory=set)  # the threads that run a study's callbacks
+    changed_budget: set[str] = field(default_factory=lambda: set(BUDGET))  # the rest is as recorded
+    program: Invocation | None = None  # None: it is read from `__main__`
+    provenance: Provenance = field(default_factory=Provenance)
+    is_command: bool = False  # it has one folder, and knows its studies by their order
+    root: RunFolder | None = None  # that folder
+    rerun: str | None = None  # the command that runs a recorded program up to one of its calls
+    raises_if_all_fail: bool = True
+    tolerated_failures: float = 0.5  # the share of trials that may fail in a run that succeeds
+    # Called at each `optimize` call. It may change the search, or deal with it and return True.
+    on_call: Callable[[Any], bool | None] = lambda search: False
     # Called when nothing can refuse an `optimize` call any more.
     on_started: Callable[[RunFolder], None] = lambda folder: None
-    file_backup: "FileBackup | None" = None
+
+    # What has happened so far.
+    calls: int = 0
+    recorded_calls: int = 0  # those that a resumed script had made before it stopped
+    studies: int = 0
+    traits: Traits = field(default_factory=dict)  # of a notebook's latest call
     tried: int = 0
     succeeded: int = 0
     trials: list[TrialSummary] = field(default_factory=list)  # of the calls that have ended
-    tolerated_failures: float = 0.5  # the share of trials that may fail in a run that succeeds
+    interrupted_by: int | None = None
+    shown: BaseException | None = None  # the error that the closing summary has told of
+    refused: SetupError | None = None  # why an `optimize` call could not start
+    pending_stop: PendingStop | None = None
+    serving: set[int] = field(default_factory=set)  # the threads that run a study's callbacks
+    file_backup: "FileBackup | None" = None
     # By storage and id, since integrations wrap one study in several objects.
     _states: WeakKeyDictionary[Any, dict[int, StudyState]] = field(
         default_factory=WeakKeyDictionary
     )
-    _studies: int = 0
-    _traits: Traits = field(default_factory=dict)  # of a notebook's latest call
     _recorders: list[Recorder] = field(default_factory=list)  # of the calls that are under way
     _last_folder: RunFolder | None = None
     _script_folder: RunFolder | None = None  # of the script's first study
     _unrecorded: list[Notice] = field(default_factory=list)
 
-    raises_if_all_fail = True
-    repeats_program = False  # so a study is the recorded one, whatever its name is this time
+    @property
+    def catching_up(self) -> bool:
+        """Whether a resumed script has yet to reach the call at which it stopped."""
+        return self.calls < self.recorded_calls
 
     def warn(self, text: str) -> None:
         """Tell the user now, and keep it with the run, whether or not its log is open."""
@@ -171,21 +185,21 @@ class Session:
 
     def kept_budget(self, settings: Settings) -> tuple[str, ...]:
         """The limits that a resumed call takes from its record."""
-        return () if any(getattr(settings, name) is not None for name in BUDGET) else BUDGET
+        changed = self.changed_budget
+        if changed == set(BUDGET):
+            return () if any(getattr(settings, name) is not None for name in BUDGET) else BUDGET
+        counts = ("n_trials", "total_trials")
+        kept = () if changed.intersection(counts) else counts
+        return kept if "timeout" in changed else (*kept, "timeout")
 
     def invocation(self) -> Invocation | None:
-        """None where there is no script to run again, as in a notebook."""
-        main = sys.modules["__main__"]
-        script, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
-        if not script or is_library_file(script) or not os.path.isfile(script):
+        """The program without its secrets. None where there is no script, as in a notebook."""
+        if (typed := self.program or _running_script()) is None:
             return None
-        if Path(script).suffix != ".py":  # a launcher, such as pytest
-            return None
-        known_secrets().add_command(sys.argv[1:])
-        args = known_secrets().hide_in_data(tuple(sys.argv[1:]))
-        if spec:
-            return Invocation("library", os.getcwd(), module=spec.name, args=args)
-        return Invocation("library", os.getcwd(), script=os.path.abspath(script), args=args)
+        known_secrets().add_command(typed.args)
+        hide = known_secrets().hide_in_data
+        flags = {name: hide(value) for name, value in typed.flags.items() if name != "run_dir"}
+        return replace(typed, args=hide(typed.args), flags=flags)
 
     def name(self, study_name: str) -> str:
         invocation = self.invocation()
@@ -196,16 +210,20 @@ class Session:
     def state_of(self, study: Any, settings: Settings) -> StudyState:
         states = self._states.setdefault(compat.storage_of(study), {})
         state = states.get(compat.study_id(study))
-        if state is None or self._moves(state, settings):
-            state = StudyState(self._folder_for(study, settings), self._studies)
+        if state is None or not (self.is_command or _stays(state, settings)):
+            state = StudyState(self._folder_for(study, settings), self.studies)
             states[compat.study_id(study)] = state
-            self._studies += 1
+            self.studies += 1
         return state
 
-    def _moves(self, state: StudyState, settings: Settings) -> bool:
-        return settings.run_dir not in (None, state.folder.path) or not state.folder.events.exists()
-
     def _folder_for(self, study: Any, settings: Settings) -> RunFolder:
+        if self.is_command and self.root is None:
+            assert self.program
+            asked = settings.run_dir and RunFolder(settings.run_dir)
+            self.root = asked or new_folder(self.name(study.study_name), Path(self.program.cwd))
+            return self.root.study(self.studies)
+        if self.root and (settings.run_dir is None or "run_dir" in self.flags):
+            return self.root.study(self.studies)
         if settings.run_dir:
             return RunFolder(settings.run_dir)
         name = self.name(study.study_name)
@@ -215,12 +233,12 @@ class Session:
             if run.header and run.calls and run.header.name == name and self._same_args(run):
                 recorded = run.calls[-1].started.study_name
                 unnamed = recorded.startswith(AUTO_NAME) and study.study_name.startswith(AUTO_NAME)
-                in_turn = run.header.invocation and run.header.study_index == self._studies
+                in_turn = run.header.invocation and run.header.study_index == self.studies
                 if recorded == study.study_name or (unnamed and in_turn):
                     return folder
                 if unnamed and not run.header.invocation and not self._has_study_in(folder):
                     candidates.append((folder, run))
-        found = own_run(self._traits, candidates, settings.accept_changes) if candidates else None
+        found = own_run(self.traits, candidates, settings.accept_changes) if candidates else None
         return found or new_folder(name, Path.cwd())
 
     def _has_study_in(self, folder: RunFolder) -> bool:
@@ -243,9 +261,6 @@ class Session:
     def knows(self, study: Any) -> bool:
         return compat.study_id(study) in self._states.get(compat.storage_of(study), {})
 
-    def is_serving(self) -> bool:
-        return threading.get_ident() in self.serving
-
     def back_up_files(self, folder: RunFolder, runs: list[RunSummary]) -> None:
         """What the script removes or overwrites from now on comes back at its next call."""
         from gpusched._api.file_backup import FileBackup, protects_files
@@ -253,22 +268,6 @@ class Session:
         if protects_files():
             self.file_backup = self.file_backup or FileBackup(folder, runs)
             self.file_backup.start()
-
-    def before_call(self) -> None:
-        if self.file_backup:
-            with self.noting_refusal():
-                self.file_backup.restore()
-
-    def before_trials(self) -> None:
-        if self.file_backup:
-            self.file_backup.stop()
-
-    def after_call(self, search: Any) -> None:
-        """A script that resumes by the keyword repeats what it did between its calls."""
-        if search.settings.resume and self.invocation():
-            state = self.state_of(search.work.study, search.settings)
-            if (state.next_call or 0) < len((run := state.folder.summary()).calls):
-                self.back_up_files(state.folder, [run])
 
     def record_script_end(self) -> None:
         if self._script_folder:
@@ -287,15 +286,24 @@ class Session:
         if os.getpid() == pid and not hasattr(sys, "last_value"):  # an uncaught error sets that
             self.record_script_end()
 
-    def adjust(self, search: Any) -> None:
-        """The last word on a call's settings."""
-        if self.invocation() is None:
-            self._traits = traits_of(search.work.study, search.work.objective)
-            search.program_state[TRAITS] = self._traits
 
-    def takes_over(self, search: Any) -> bool:
-        """Whether the session has dealt with this call by itself, as a replay does."""
-        return False
+def _stays(state: StudyState, settings: Settings) -> bool:
+    return settings.run_dir in (None, state.folder.path) and state.folder.events.exists()
+
+
+def _running_script() -> Invocation | None:
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    if not script or is_library_file(script) or not os.path.isfile(script):
+        return None
+    return running_program(script) if script.endswith(".py") else None  # else a launcher, as pytest
+
+
+def running_program(script: str) -> Invocation:
+    """Describes this process, which plain Python has started with a script or a module."""
+    args = tuple(sys.argv[1:])
+    if spec := getattr(sys.modules["__main__"], "__spec__", None):
+        return Invocation("library", os.getcwd(), module=spec.name, args=args)
+    return Invocation("library", os.getcwd(), script=os.path.abspath(script), args=args)
 
 
 _current = Session()

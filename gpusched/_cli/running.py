@@ -110,23 +110,13 @@ def replay(
 ) -> None:
     """Run one trial again in the foreground, leaving the study untouched."""
     from gpusched._api.folders import trial_number
-    from gpusched._api.provenance import changes_since
-    from gpusched._script.command_session import run_and_exit
-    from gpusched._script.replay import ReplaySession
+    from gpusched._script.replay import Replay
     from gpusched._script.resume import find_run, recorded_invocation, root_of
 
     found = find_run(folder, flags.pop("project", None))
     number = trial_number(trial, found)
     typed = recorded_invocation(root := root_of(found), flags)
-    session = ReplaySession(typed, root, found, number, debug)
-    for change in changes_since(found.summary(), number):
-        session.warn(change)
-
-    def program() -> None:
-        _run_program(typed, session)
-        raise SetupError(f"The script ended before it came to the search that ran trial {number}.")
-
-    run_and_exit(program, session)
+    Replay(typed, root, found, number, debug).run(_run_program)
 
 
 def node(script: Annotated[str | None, typer.Argument()] = None) -> None:
@@ -169,7 +159,7 @@ def _start_here(typed: Invocation, extra_flags: dict[str, Any], detaches: bool) 
         session.on_started = fork_from_terminal()
     if root := session.root:
         was_node = session.settings.resume and (root.is_shared or root.lock_host())
-        if session.study_flags.storage and (was_node or session.shares_budget()):
+        if session.study_flags.storage and (was_node or session.shares_budget):
             from gpusched._script.joining import join
 
             join(session, root)

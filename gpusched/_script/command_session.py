@@ -7,13 +7,11 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NoReturn
 
-from gpusched._api.before_search import show_one_trials_gpus
-from gpusched._api.features import current_allocation, has_files_to_upload
+from gpusched._api.features import current_allocation
 from gpusched._api.provenance import Provenance
-from gpusched._api.session import Session, StudyState
+from gpusched._api.session import Session
 from gpusched._devices.discovery import discover
 from gpusched._devices.probe import Probe
 from gpusched._model.assignment import assignment
@@ -22,16 +20,13 @@ from gpusched._model.events import Invocation
 from gpusched._model.settings import (
     BUDGET,
     STUDY_OPTIONS,
-    Settings,
     parse_settings,
     parse_study_flags,
 )
 from gpusched._model.text import known_secrets
-from gpusched._record import script_state
-from gpusched._record.folder import RunFolder, new_folder
+from gpusched._record.folder import RunFolder
 from gpusched._record.sources import named_in
 from gpusched._record.summary import RunSummary
-from gpusched._script.ending import why_nothing_is_left
 from gpusched._views.console import say
 from gpusched._worker.ranks.reentry import ADVICE
 from gpusched._worker.tracebacks import users_traceback
@@ -40,13 +35,14 @@ RunProgram = Callable[[Invocation, "CommandSession"], None]
 
 
 class CommandSession(Session):
-    raises_if_all_fail = False  # the script goes on; the exit status tells
-    repeats_program = True
+    """A session that is filled in from the command line."""
 
     def __init__(self, invocation: Invocation, flags: dict[str, Any]) -> None:
         if assignment() is not None:
             raise SetupError(ADVICE)
-        super().__init__({k: v for k, v in flags.items() if k not in (*STUDY_OPTIONS, "more")})
+        own = {k: v for k, v in flags.items() if k not in (*STUDY_OPTIONS, "more")}
+        # The script goes on after failures, and the exit status tells of them.
+        super().__init__(own, program=invocation, is_command=True, raises_if_all_fail=False)
         known_secrets().add_command(invocation.args)
         self.more = flags.get("more", {})
         self.provenance = Provenance(["gpusched", *sys.argv[1:]])
@@ -56,15 +52,14 @@ class CommandSession(Session):
             self.provenance.note_loading([*map(os.path.expanduser, named_in(invocation.args))])
         self.settings = parse_settings({}, self.flags)
         self.study_flags = parse_study_flags(flags)
-        if self.settings.run_dir:  # the script may change the working folder
-            self.flags["run_dir"] = self.settings.run_dir
-        if self.settings.private:
-            self.flags["private"] = self.settings.private
-        if self.settings.shared:
-            self.flags["shared"] = self.settings.shared
+        for name in ("run_dir", "private", "shared"):  # the script may change the working folder
+            if paths := getattr(self.settings, name):
+                self.flags[name] = paths
         self.root = RunFolder(self.settings.run_dir) if self.settings.run_dir else None
-        self._invocation = invocation
-        self._ends_at_last_call = False
+        # Whether other nodes may be running the same script for the same trials.
+        self.shares_budget = self.settings.total_trials is not None
+        # The last word on the arguments of the program's create_study and load_study.
+        self.redirected: Callable[[dict[str, Any]], dict[str, Any]] = self._without_grid_pruner
         self.changed_budget = self._budget_changed_since_start()
 
     def resume_if_begun(self, root: RunFolder) -> None:
@@ -80,103 +75,24 @@ class CommandSession(Session):
         first = header.invocation.flags if header.invocation else {}
         return {name for name in BUDGET if self.flags.get(name) != first.get(name)}
 
-    def kept_budget(self, settings: Settings) -> tuple[str, ...]:
-        if self.changed_budget == set(BUDGET):
-            return super().kept_budget(settings)
-        counts = ("n_trials", "total_trials")
-        kept = () if self.changed_budget.intersection(counts) else counts
-        return kept if "timeout" in self.changed_budget else (*kept, "timeout")
-
-    def shares_budget(self) -> bool:
-        """Whether other nodes may be running the same script for the same trials."""
-        return self.settings.total_trials is not None
-
-    def invocation(self) -> Invocation:
-        hide, typed = known_secrets().hide_in_data, self._invocation
-        flags = {k: hide(v) for k, v in typed.flags.items() if k != "run_dir"}
-        return Invocation(
-            typed.command, typed.cwd, typed.script, typed.module, hide(typed.args), flags
-        )
-
     @cached_property
     def recorded_runs(self) -> list[RunSummary]:
         """One for each study of the program, as it stood before this start."""
         root = self.root if self.settings.resume else None
         return [folder.summary() for folder in [root, *root.later_studies()]] if root else []
 
-    @property
-    def catching_up(self) -> bool:
-        """Whether a resumed script has yet to reach the call at which it stopped."""
-        return self.calls < sum(len(run.calls) for run in self.recorded_runs)
-
-    def begin_script(self) -> None:
-        """Raises ProgramOver if a resume has nothing left to run."""
-        if not (self.root and self.catching_up):
-            return
-        if reason := self._why_nothing_is_left(self.root):
-            if not (self._thins_checkpoints or has_files_to_upload(self.root)):
-                say([reason])
-                raise ProgramOver(0)
-            self._ends_at_last_call = True  # only an `optimize` call does those two
-        self.back_up_files(self.root, self.recorded_runs)
-
-    def _why_nothing_is_left(self, root: RunFolder) -> str | None:
-        if self.more or root.is_shared:  # other nodes may have left trials
-            return None
-        budget = {name: getattr(self.settings, name) for name in self.changed_budget}
-        has_ended, reruns = script_state.has_ended(root), self.settings.rerun_failed
-        return why_nothing_is_left(self.recorded_runs, has_ended, budget, reruns)
-
-    def after_call(self, search: Any) -> None:
-        if self.catching_up and self.file_backup:
-            self.file_backup.start()
-        elif self._ends_at_last_call and not self.catching_up:
-            self.record_script_end()
-            raise ProgramOver(0)
-
-    def end_script(self) -> None:
-        """The script has run to its end."""
-        if not (self.pending_stop or self.refused or self.catching_up):
-            self.record_script_end()
-
-    def restore_storages(self) -> None:
-        """Undoes a resumed script's removal of its database or journal, which it now opens."""
-        if self.file_backup:
-            self.file_backup.restore_storages()
-
-    @property
-    def _thins_checkpoints(self) -> bool:
-        first = self.recorded_runs[0].invocation
-        return self.flags.get("keep_checkpoints") != (first and first.flags.get("keep_checkpoints"))
-
-    def show_gpus(self) -> None:
-        """Just before the script runs."""
-        show_one_trials_gpus(self.settings, self)
-
     def check_early(self) -> None:
         """What can be refused before the script has spent minutes loading its data."""
-        if self.root:
+        if self.root and not self.rerun:
             with self.root.claim():
                 if self.root.summary().calls and not self.settings.resume:
                     raise self.root.already_used()
             self.root.remove_if_unused()
-        if self.settings.gpus is not None:
+        if self.settings.gpus is not None and self.rerun != "replay":  # that has its GPU already
             with closing(Probe()) as probe:
                 discover(self.settings, probe, current_allocation())
 
-    def _moves(self, state: StudyState, settings: Settings) -> bool:
-        return False
-
-    def _folder_for(self, study: Any, settings: Settings) -> RunFolder:
-        if self.root is None:
-            asked = settings.run_dir and RunFolder(settings.run_dir)
-            self.root = asked or new_folder(self.name(study.study_name), Path(self._invocation.cwd))
-        elif settings.run_dir and "run_dir" not in self.flags:
-            return RunFolder(settings.run_dir)
-        return self.root.study(self._studies)
-
-    def redirected(self, study_keywords: dict[str, Any]) -> dict[str, Any]:
-        """The last word on the arguments of the script's create_study and load_study."""
+    def _without_grid_pruner(self, study_keywords: dict[str, Any]) -> dict[str, Any]:
         is_grid = self.study_flags.sampler in ("grid", "bruteforce")
         if is_grid and study_keywords.get("pruner") is None:  # Optuna would take the median's
             from optuna.pruners import NopPruner

@@ -66,7 +66,7 @@ class Interception:
         session = self._session
         if session.catching_up or session.study_flags.study_name:
             self._replace("delete_study", modules, self._delete_study)
-        if session.catching_up or session.shares_budget():
+        if session.catching_up or session.shares_budget:
             self._replace("add_trial", [optuna.Study], self._add_trial)
 
     def _replace(self, name: str, owners: list[Any], instead: Callable[..., Any]) -> None:
@@ -74,7 +74,8 @@ class Interception:
 
         @wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if self._session.is_serving() or assignment() is not None:  # a callback; a trial
+            is_callback = threading.get_ident() in self._session.serving
+            if is_callback or assignment() is not None:
                 return original(*args, **kwargs)
             if name in _POSITIONS:
                 return instead(original, dict(zip(_POSITIONS[name], args, strict=False), **kwargs))
@@ -101,7 +102,7 @@ class Interception:
     def _open_database(self, original: Any, *args: Any, **kwargs: Any) -> None:
         from gpusched._study.storage.opening import despite_races
 
-        self._session.restore_storages()
+        self._restore_storages()
         despite_races(lambda: original(*args, **kwargs))
 
     def _ask(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -128,7 +129,7 @@ class Interception:
     def _with_flags(self, keywords: dict[str, Any], call: str) -> dict[str, Any]:
         from gpusched._study.factory import study_arguments
 
-        self._session.restore_storages()
+        self._restore_storages()
         overrides = study_arguments(self._session.study_flags)
         if "study_name" in overrides and (number := self._number_of(keywords)) > 1:
             overrides["study_name"] += f"-{number}"
@@ -159,6 +160,15 @@ class Interception:
 
     # A resumed script runs from its top again, but the storage has seen that part already.
 
+    def _restore_storages(self) -> None:
+        """Undoes the script's removal of its database or journal, which it now opens."""
+        if self._session.file_backup:
+            self._session.file_backup.restore_storages()
+        elif self._session.rerun:
+            from gpusched._script.rerun import show_storages_again
+
+            show_storages_again(self._session.recorded_runs)
+
     def _recorded_name(self, keywords: dict[str, Any]) -> Any:
         """A name that is left out, or made from the time, would be another one now."""
         import optuna
@@ -186,7 +196,7 @@ class Interception:
                 for lost in never_queued([trial], study.get_trials(deepcopy=False)):
                     self._session.warn(left_out_warning(lost))
             return
-        if not self._session.shares_budget():
+        if not self._session.shares_budget:
             original(study, trial)
         else:
             self._additions = self._additions or Additions(settings.lease)

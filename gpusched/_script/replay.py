@@ -9,8 +9,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gpusched._api.before_search import show_replayed_gpus
 from gpusched._api.features import current_allocation
+from gpusched._api.provenance import changes_since
 from gpusched._devices.discovery import discover
 from gpusched._devices.probe import Probe
 from gpusched._model import assignment
@@ -19,15 +19,15 @@ from gpusched._model.events import Invocation, Suggested
 from gpusched._placement.policy import Grant
 from gpusched._record.eventlog import EventReader
 from gpusched._record.folder import RunFolder
-from gpusched._script.command_session import ProgramOver
-from gpusched._script.rerun import RerunSession
+from gpusched._script.command_session import ProgramOver, RunProgram, run_and_exit
+from gpusched._script.rerun import Rerun
 from gpusched._views.console import say
 from gpusched._views.lines import bracketed, show_values
 from gpusched._views.logs import no_such_trial
 
 
-class ReplaySession(RerunSession):
-    writes_to_run_folder = False
+class Replay(Rerun):
+    command, writes_to_run_folder = "replay", False
 
     def __init__(
         self, typed: Invocation, root: RunFolder, folder: RunFolder, number: int, debug: bool
@@ -40,26 +40,34 @@ class ReplaySession(RerunSession):
         if number not in run.trials:
             raise no_such_trial(number, run, folder)
         super().__init__(typed, root, folder, run, run.trials[number])
-        self._debug = debug
+        self._typed, self._debug = typed, debug
         self._gpus: list[str] = []
 
-    def check_early(self) -> None:
+    def run(self, run_program: RunProgram) -> NoReturn:
+        def program() -> None:
+            self._take_gpus()
+            run_program(self._typed, self.session)
+            number = self._trial.number
+            raise SetupError(f"The script ended before it came to the search of trial {number}.")
+
+        for change in changes_since(self._run, self._trial.number):
+            self.session.warn(change)
+        run_and_exit(program, self.session)
+
+    def _take_gpus(self) -> None:
         """Takes the device now, before the script can start CUDA."""
-        if not self._run.calls[-1].started.gpus and self.settings.gpus is None:
+        if not self._run.calls[-1].started.gpus and self.session.settings.gpus is None:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
             return
         with closing(Probe()) as probe:
-            devices = discover(self.settings, probe, current_allocation())
+            devices = discover(self.session.settings, probe, current_allocation())
         had = self._trial.attempts[-1].gpus if self._trial.attempts else ()
         freest = sorted(
             devices.chosen, key=lambda gpu: (-(gpu.free_memory or 0), gpu.uuid not in had)
         )
-        width = 1 if self.settings.ddp else len(had) or 1
+        width = 1 if self.session.settings.ddp else len(had) or 1
         self._gpus = [gpu.uuid for gpu in freest[:width]]
         os.environ.update(devices.variables(Grant(0, tuple(self._gpus))))
-
-    def show_gpus(self) -> None:
-        show_replayed_gpus(self.settings)
 
     def _at_call(self, search: Any) -> NoReturn:
         from gpusched._study.replay_copies import recorded_trial
@@ -78,7 +86,7 @@ class ReplaySession(RerunSession):
             os.environ[assignment.VARIABLE] = assignment.Assignment(
                 number, 0, self._gpus, str(scratch), str(scratch / "checkpoint"), seeds=seeds
             ).to_text()
-            if self.settings.ddp:  # as the only rank, so that the debugger has the terminal
+            if self.session.settings.ddp:  # as the only rank, so that the debugger has the terminal
                 os.environ.update(torchrun_variables(0, 1, "replay"), MASTER_PORT="0")
             say([f"Replaying trial {number}{bracketed(self._trial.params)}"])
             note_generators(generators_of(work.objective))

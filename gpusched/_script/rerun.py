@@ -22,13 +22,14 @@ if TYPE_CHECKING:
     from gpusched._study.replay_copies import MemoryCopy
 
 
-class RerunSession(CommandSession, ABC):
+class Rerun(ABC):
     """The call is the one that ran `trial`. Earlier calls only get their trials back.
 
     From its making on, what this process and its descendants write lands in a layer that is thrown
     away. Only the run folder is really written, once the call is reached.
     """
 
+    command: str
     writes_to_run_folder = True
 
     def __init__(
@@ -39,33 +40,24 @@ class RerunSession(CommandSession, ABC):
         run: RunSummary,
         trial: TrialSummary,
     ) -> None:
-        super().__init__(typed, typed.flags | {"run_dir": root.path, "resume": True})
+        self.session = CommandSession(typed, typed.flags | {"run_dir": root.path, "resume": True})
+        self.session.rerun, self.session.shares_budget = self.command, False
+        self.session.on_call, self.session.redirected = self._on_call, self._with_copy
         self._folder, self._run, self._trial = folder, run, trial
         self._root_path = str(root.path)
         self._copies: dict[object, MemoryCopy] = {}  # by their storages
         if trial.node:  # it runs as the trial's own node did
             self._folder = folder.nodes()[trial.node]
-            self.root = RunFolder(root.path, self._folder.node)
+            self.session.root = RunFolder(root.path, self._folder.node)
         if protects_files():
             _enter_throwaway_layer()
-
-    def begin_script(self) -> None:
-        """The layer keeps the files as they are, so they need no backup."""
-
-    def end_script(self) -> None:
-        """The search's record stays as it is."""
-
-    def restore_storages(self) -> None:
-        if layer.is_active():
-            paths = storage_files(self.recorded_runs)
-            layer.put_back([path + end for path in paths for end in ("", "-wal", "-journal")])
 
     def isolate_trials(self, search: Any, keep: bool) -> None:
         """Gives each trial a layer of its own. With `keep`, that stays: see `written_by`."""
         if layer.is_active():
             search.work.extensions.insert(0, TrialLayer(keep))
 
-    def redirected(self, study_keywords: dict[str, Any]) -> dict[str, Any]:
+    def _with_copy(self, study_keywords: dict[str, Any]) -> dict[str, Any]:
         """Without the run's own trials, or a script that counts them would skip its search."""
         from gpusched._study.replay_copies import MemoryCopy
 
@@ -74,14 +66,14 @@ class RerunSession(CommandSession, ABC):
         self._copies[copy.storage] = copy
         return study_keywords | {"storage": copy.storage}
 
-    def takes_over(self, search: Any) -> bool:
+    def _on_call(self, search: Any) -> bool:
         from gpusched._study.storage.journal_reading import restore
         from gpusched._study.storage.proxy import is_in_memory
 
         study, root = search.work.study, self._root_path
         if layer.is_active():
             layer.put_back([root])
-        state, storage = self.state_of(study, search.settings), compat.storage_of(study)
+        state, storage = self.session.state_of(study, search.settings), compat.storage_of(study)
         call = state.next_call or 0
         state.next_call = call + 1
         recorded = state.folder.summary().call_numbered(call)
@@ -104,6 +96,13 @@ class RerunSession(CommandSession, ABC):
     @abstractmethod
     def _at_call(self, search: Any) -> NoReturn:
         """The study has all its trials."""
+
+
+def show_storages_again(runs: list[RunSummary]) -> None:
+    """Undoes, in the layer, the removal of the runs' databases and journals."""
+    if layer.is_active():
+        ends = "", "-wal", "-journal"
+        layer.put_back([path + end for path in storage_files(runs) for end in ends])
 
 
 def _enter_throwaway_layer() -> None:

@@ -4,10 +4,12 @@ import os
 import sys
 from types import ModuleType
 
+from gpusched._api.before_search import show_one_trials_gpus, show_replayed_gpus
 from gpusched._api.session import use_session
 from gpusched._model.errors import RunFailed, SetupError
 from gpusched._model.events import Invocation
 from gpusched._script import optimize_calls
+from gpusched._script.catching_up import begin_resume
 from gpusched._script.command_session import CommandSession
 from gpusched._script.interception import Interception
 from gpusched._script.program import load_program
@@ -38,7 +40,11 @@ def run_script(typed: Invocation, session: CommandSession) -> None:
     session.check_early()
     use_session(session)
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    session.show_gpus()
+    if session.rerun == "replay":
+        show_replayed_gpus(session.settings)
+    else:
+        show_one_trials_gpus(session.settings, session)
+    session.recorded_calls = sum(len(run.calls) for run in session.recorded_runs)
     optuna = Interception(session)
     on_import("optuna", optuna.install)  # not imported here: the script may set variables first
     _command_line = sys.modules["__main__"]  # its frames still need their globals
@@ -46,7 +52,8 @@ def run_script(typed: Invocation, session: CommandSession) -> None:
     watch_imports(lambda path: session.provenance.note_loading([path]))
     compiled = code()
     session.provenance.note_loading([str(main.__file__)])
-    session.begin_script()
+    if session.root and session.catching_up and not session.rerun:
+        begin_resume(session, session.root)
     try:
         exec(compiled, vars(main))
     except SystemExit as ending:
@@ -56,12 +63,17 @@ def run_script(typed: Invocation, session: CommandSession) -> None:
             raise RunFailed(_NOT_CAUGHT_UP) from None
         if not (session.calls or optuna.said or {"-h", "--help"} & set(typed.args)):
             session.warn(_ASK_AND_TELL if optuna.asked else _CALL_NOT_MADE)
-        session.end_script()
+        _record_end(session)
         raise
     optuna.announces = False
     if not (session.pending_stop or session.refused) and (session.catching_up or not session.calls):
         _after_missing_call(main, session, optuna)
-    session.end_script()
+    _record_end(session)
+
+
+def _record_end(session: CommandSession) -> None:
+    if not (session.pending_stop or session.refused or session.catching_up):
+        session.record_script_end()
 
 
 def _after_missing_call(main: ModuleType, session: CommandSession, optuna: Interception) -> None:

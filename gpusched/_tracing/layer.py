@@ -7,6 +7,7 @@ import stat
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from operator import methodcaller
 from os.path import lexists
 
 from gpusched._tracing import attaching
@@ -58,7 +59,7 @@ def put_back(paths: Sequence[str]) -> None:
 
 
 def discard() -> None:
-    attaching.request(Layer.clear)
+    attaching.request(methodcaller("clear"))
 
 
 class Layer(View):

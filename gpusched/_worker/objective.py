@@ -21,6 +21,7 @@ from gpusched._model.messages import Result
 from gpusched._model.outcome import EXIT_ADVICE, Outcome, TrialFailure, failure
 from gpusched._model.text import describe, shorten
 from gpusched._model.units import counted
+from gpusched._worker import exceptions
 from gpusched._worker.client import Suspended
 from gpusched._worker.context import as_float
 from gpusched._worker.tracebacks import users_line, users_traceback
@@ -72,7 +73,7 @@ def call_objective(work: Work, trial: optuna.Trial) -> tuple[Outcome, str]:
         message = shorten(_headline(error), _MESSAGE_LIMIT)
         caught = isinstance(error, work.catch)
         outcome = Outcome("FAIL", None, "exception", message, users_traceback(error), caught=caught)
-        return outcome, _chain_text(error)
+        return replace(outcome, exception=exceptions.pack(error)), _chain_text(error)
 
 
 def result_of(outcome: Outcome, errors: str) -> Result:

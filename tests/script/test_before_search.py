@@ -1,13 +1,12 @@
 """What a script did or learnt about GPUs before its search does not mislead a trial."""
 
-import ast
 import json
+import re
 
 import pytest
 from lab import needs
 
 from gpusched._api.before_search import chooses_gpus_itself
-from gpusched._api.gpu_count_warnings import COUNTING_CALLS, AssignmentTracer
 from gpusched._worker.environ import stays_within
 
 SEES = """
@@ -40,7 +39,6 @@ SETS = "os.environ['CUDA_VISIBLE_DEVICES'] = '1,3'"
         (f"if not os.getenv('CUDA_VISIBLE_DEVICES'): {SETS}", [], [1], [1, 3], "1,3"),
         ("os.environ['CUDA_VISIBLE_DEVICES'] = '0'", ["--per-gpu", 2], [0], [0, 0], "0"),
         ("from unittest import mock\nwith mock.patch.dict(os.environ): pass", ["--gpus", "2,3"], [2], [2, 3], None),
-        ("teacher = 'cuda:1'", ["--gpus", "2,3"], [0, 1, 2, 3], [2, 3], None),
     ],
 )  # fmt: skip
 def test_a_script_sees_one_trials_gpus_until_its_search(lab, first, options, before, used, after):
@@ -49,7 +47,12 @@ def test_a_script_sees_one_trials_gpus_until_its_search(lab, first, options, bef
     afterwards = map(int, (after or "0,1,2,3").split(","))
     expected = [[uuids[n] for n in before], sorted(uuids[n] for n in used)]
     assert json.loads(job.out) == [*expected, [uuids[n] for n in afterwards], after]
-    assert ("Warning: The objective uses `before`" in job.err) == (len(before) == 4)
+
+
+def test_a_script_can_be_shown_all_gpus(lab):
+    lab.machine(4)
+    job = lab.run(SEES.format(first="", together=1), env={"GPUSCHED_SHOW_ALL_GPUS": "1"})
+    assert [*map(len, json.loads(job.out)[:2])] == [4, 1]
 
 
 def test_no_library_is_loaded_before_the_script_can_set_its_variables(lab):
@@ -90,18 +93,11 @@ def test_the_script_takes_memory_on_demand_unless_the_user_says_otherwise(lab):
     assert {growth[0] for growth in script + trials} == {"false"}
 
 
-COUNTS = """
-import fake_gpu
-
-def device_count():
-    return len(fake_gpu.visible())
-
-first = device_count()
-unused = device_count()
-batch = 8 * first
-gpusched.optimize(optuna.create_study(), lambda trial: batch, 1)
-second = device_count()
-gpusched.optimize(optuna.create_study(), lambda trial: batch + second, 1)
+SEARCHES = """
+sys.modules["jax"] = type(sys)("jax")  # a library that can count GPUs
+for search in range(3):
+    print("search", search, file=sys.stderr)
+    gpusched.optimize(optuna.create_study(), lambda trial: 0, 1)
 """
 
 
@@ -109,32 +105,13 @@ def warnings_in(job):
     return [line for line in job.err.splitlines() if line.startswith("Warning")]
 
 
-def test_a_count_that_was_taken_with_all_gpus_in_sight_is_named(lab):
+@pytest.mark.slow
+def test_a_script_that_saw_other_gpus_than_a_trial_has_is_told_so_once(lab):
     lab.machine(4)
-    (late,) = warnings_in(lab.run(COUNTS))
-    assert "`second`" in late and "4 GPUs in sight, but a trial has 1" in late
-    early = warnings_in(lab.python(COUNTS))[0]
-    assert "`batch`, which comes from device_count at" in early and "program.py:" in early
-    assert not warnings_in(lab.python(COUNTS, env={"CUDA_VISIBLE_DEVICES": "2"}))
-
-
-@pytest.mark.parametrize(
-    ("source", "variables"),
-    [
-        ("n = torch.cuda.device_count()\nbatch = 8 * n\nlr = 1", {"n", "batch"}),
-        ("if torch.cuda.device_count() > 1:\n    batch *= 2", {"batch"}),
-        ("model = nn.DataParallel(model)", {"model"}),
-        ("model = nn.DataParallel(model, device_ids=[0])", set()),
-        ("def count():\n    return len(jax.devices())\nargs.n = count()", {"n"}),
-        ("def main():\n    trainer = L.Trainer()", {"trainer"}),
-        ("def objective(trial):\n    trainer = L.Trainer()", set()),
-        ("n = torch.cuda.device_count()\nn = 1", set()),
-    ],
-)
-def test_counts_are_followed_through_assignments(source, variables):
-    kept = AssignmentTracer(COUNTING_CALLS, {"main"})
-    kept.read(ast.parse(source), "study.py")
-    assert kept.variables.keys() == variables
+    fact = "The script saw 4 GPUs, and a trial has 1."
+    for job, counts in (lab.run(SEARCHES), [0, 1, 0]), (lab.python(SEARCHES), [1, 0, 0]):
+        assert [part.count(fact) for part in re.split(r"search \d\n", job.err)[1:]] == counts
+    assert "script saw" not in lab.python(SEARCHES, env={"CUDA_VISIBLE_DEVICES": "2"}).err
 
 
 @pytest.mark.parametrize(
@@ -144,8 +121,6 @@ def test_counts_are_followed_through_assignments(source, variables):
         ("gpusched.optimize(study, f, gpus=4)", {}, False),
         ("gpusched.start(study, f, gpus_per_trial=2)", {}, True),
         ("gpusched.start(study, f, gpus_per_trial=2)", {"gpus_per_trial": "1"}, False),
-        ("x.to('cuda:0')  # not cuda:1", {}, False),
-        ("x.to('cuda:1')", {"cpu_slots": "2"}, False),
     ],
 )
 def test_a_script_that_chooses_gpus_itself_is_shown_all(source, flags, chooses):
@@ -236,8 +211,11 @@ def test_training_arguments_find_the_ranks_of_a_trial(lab):
     def objective(trial):
         return args.device and args.world_size
     """
-    lab.run(source, "--trials", 1, "--gpus-per-trial", 2, "--ddp")
+    flags = "--trials", 1, "--gpus-per-trial", 2, "--ddp"
+    assert "train alone" not in lab.run(source, *flags).err
     assert lab.study().best_value == 2
+    early = "import accelerate\naccelerate.Accelerator()\ndef objective(trial): return 0"
+    assert "train alone" in lab.run(early, *flags).err
 
 
 @pytest.mark.frameworks

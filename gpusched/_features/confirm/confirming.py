@@ -85,7 +85,7 @@ class ConfirmSession(RepeatSession):
     def _start(self, search: "Search", folder: RunFolder, plan: Plan) -> None:
         from gpusched._api.library import run_search
 
-        before, reruns = Confirmation(folder, plan, live=False), self.settings.rerun_failed
+        before, reruns = Confirmation(folder, plan, live=False), self.session.settings.rerun_failed
         ended = (trial for row in before.rows for trial in row.repeats.values())
         done, due = sum(not (reruns and t.state == "FAIL") for t in ended), len(plan.wanted)
         trials = listed([candidate.trial for candidate in plan.candidates])

@@ -18,17 +18,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
-from gpusched._api.features import current_allocation, lost_on_resume
+from gpusched._api.features import lost_on_resume
 from gpusched._api.provenance import changes_since
-from gpusched._devices.discovery import discover
-from gpusched._devices.probe import Probe
 from gpusched._features.confirm.flags import SEARCH_ONLY
 from gpusched._features.confirm.seeding import Repeat
 from gpusched._model.assignment import SEED_LIMIT
 from gpusched._model.errors import RunFailed, SetupError
 from gpusched._model.events import Invocation, RunKind
 from gpusched._model.settings import BUDGET, RUN_OPTIONS, STUDY_OPTIONS, Settings
-from gpusched._model.text import as_json, known_secrets
+from gpusched._model.text import as_json
 from gpusched._model.units import counted
 from gpusched._record.folder import RunFolder
 from gpusched._record.ranking import sign_of
@@ -44,7 +42,7 @@ from gpusched._record.sources import digests
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._script.command_session import RunProgram, run_and_exit
-from gpusched._script.rerun import RerunSession
+from gpusched._script.rerun import Rerun
 from gpusched._script.resume import recorded_invocation, root_of
 from gpusched._views.confirmation import DRAWS, TORCH_SEED
 from gpusched._views.console import say
@@ -106,7 +104,7 @@ class Place:
     first_free: int = 0  # no repeat's folder gets a lower number
 
 
-class RepeatSession(RerunSession):
+class RepeatSession(Rerun):
     command: Command
     kind: RunKind
 
@@ -149,7 +147,7 @@ class RepeatSession(RerunSession):
     def run(self, run_program: RunProgram) -> NoReturn:
         def program() -> None:
             try:
-                run_program(self._typed, self)
+                run_program(self._typed, self.session)
             except SystemExit as ending:
                 if ending.code:
                     raise
@@ -157,28 +155,20 @@ class RepeatSession(RerunSession):
                 pass
             raise SetupError(_NOT_REACHED)
 
-        run_and_exit(program, self)
+        run_and_exit(program, self.session)
 
-    def check_early(self) -> None:
-        if self.settings.gpus is not None:
-            with closing(Probe()) as probe:
-                discover(self.settings, probe, current_allocation())
-
-    def shares_budget(self) -> bool:
-        return False
-
-    def takes_over(self, search: Any) -> bool:
+    def _on_call(self, search: Any) -> bool:
         if self._planned:
             return False
-        state = self.state_of(search.work.study, search.settings)
+        state = self.session.state_of(search.work.study, search.settings)
         lost = [*lost_on_resume(state.folder, state.next_call or 0)]
-        super().takes_over(search)  # it returns only from a call that is skipped
+        super()._on_call(search)  # it returns only from a call that is skipped
         self._lacks_state |= bool(lost)
         return True
 
     def _at_call(self, search: "Search") -> NoReturn:
         try:
-            run_and_exit(lambda: self._repeat(search), self)
+            run_and_exit(lambda: self._repeat(search), self.session)
         except SystemExit as ending:
             status = ending.code if isinstance(ending.code, int) else 0
         if status != 2 and self._planned:
@@ -189,16 +179,6 @@ class RepeatSession(RerunSession):
         _end_program(status)
 
     # ---- from the call on, it is the session of the repeats' own run ----
-
-    def invocation(self) -> Invocation:
-        typed = super().invocation()
-        if self._planned is None:
-            return typed
-        args, flags = known_secrets().hide_in_data((self._arguments, self._own_flags))
-        return Invocation(self.command, typed.cwd, typed.script, typed.module, args, flags)
-
-    def _folder_for(self, study: Any, settings: Settings) -> RunFolder:
-        return self._planned[0] if self._planned else super()._folder_for(study, settings)
 
     def _repeat(self, search: "Search") -> None:
         from gpusched._features.confirm.study import RepeatStudy
@@ -285,8 +265,12 @@ class RepeatSession(RerunSession):
         own |= {"n_trials": n_trials, "run_dir": folder.path, "discard_state": True}
         search.settings = dataclasses.replace(search.settings, **own)
         search.hooks, search.notices, search.kind = Callbacks(), [], self.kind
-        self.changed_budget, self._studies = set(BUDGET), 0
-        self.state_of(search.work.study, search.settings).restored = True
+        session, typed = self.session, self._typed
+        session.program = Invocation(
+            self.command, typed.cwd, typed.script, typed.module, self._arguments, self._own_flags
+        )
+        session.root, session.studies, session.changed_budget = folder, 0, set(BUDGET)
+        session.state_of(search.work.study, search.settings).restored = True
         search.work.extensions.append(Repeat(search.runs_commands, DRAWS, TORCH_SEED))
 
 

@@ -17,29 +17,17 @@ from omegaconf import DictConfig
 
 from gpusched._api.library import run_search
 from gpusched._api.search import Search
-from gpusched._api.session import Session, current_session, use_session
+from gpusched._api.session import current_session, running_program
 from gpusched._features.hydra.application import RUNNING_JOB, Application
 from gpusched._model.assignment import assignment
 from gpusched._model.errors import GpuschedError, SetupError
-from gpusched._model.events import Invocation, Notice
-from gpusched._model.text import known_secrets
+from gpusched._model.events import Notice
 from gpusched._record.summary import RunSummary
-from gpusched._script.rerun import RerunSession
 from gpusched._views.console import say
 from gpusched._worker.objective import Objective
 from gpusched._worker.ranks.reentry import ADVICE, share_or_refuse
 
 _STATE = "hydra"
-
-
-class _InstalledApplication(Session):
-    """An application that pip has installed can be resumed too: hydra.main has run it."""
-
-    def invocation(self) -> Invocation:
-        main, args = sys.modules["__main__"], known_secrets().hide_in_data(tuple(sys.argv[1:]))
-        if main.__spec__:
-            return Invocation("library", os.getcwd(), module=main.__spec__.name, args=args)
-        return Invocation("library", os.getcwd(), script=os.path.abspath(sys.argv[0]), args=args)
 
 
 class Multirun:
@@ -55,9 +43,9 @@ class Multirun:
         session = current_session()
         is_command = config.hydra.mode == RunMode.MULTIRUN and os.path.isfile(sys.argv[0])
         if is_command and not session.calls and session.invocation() is None:
-            use_session(session := _InstalledApplication())
+            session.program = running_program(sys.argv[0])  # pip has installed it
         self.session = session
-        self.application.is_rerun = isinstance(session, RerunSession)
+        self.application.is_rerun = session.rerun is not None
         self.recorded = self._recorded_run()
         if self.recorded.calls and (state := self.recorded.calls[0].started.program_state):
             self.application.restore_output_state(state[_STATE])
@@ -76,7 +64,7 @@ class Multirun:
 
     def _recorded_run(self) -> RunSummary:
         """Empty unless the program is being run again."""
-        root = getattr(self.session, "root", None)
+        root = self.session.root
         return root.summary() if root and self.session.flags.get("resume") else RunSummary()
 
     @property

@@ -54,7 +54,7 @@ def _schedule(
         _note_fault(node, text)
 
     try:  # the node may lack a package
-        from gpusched._features.slurm.job_session import NodeSession, check_journal
+        from gpusched._features.slurm.job_session import check_journal, node_session
         from gpusched._script.command_session import run_and_exit
         from gpusched._script.resume import with_secrets
 
@@ -65,7 +65,7 @@ def _schedule(
             check_journal(typed)
         else:
             job_files.write_whole(node.path / job_files.SPEC, job_files.spec_text(spec))
-        session = NodeSession(typed, spec, node, spec.rerun_failed and not _restarts())
+        session = node_session(typed, spec, node, spec.rerun_failed and not _restarts())
     except Exception as error:
         note(error, "gpusched cannot start there: ")
         raise
