@@ -1,6 +1,7 @@
 """Puts the parts that isolate trials' files together for one `optimize` call."""
 
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -37,8 +38,16 @@ def shared_files(search: "Search") -> Iterator[Callable[["Parts"], Hook] | None]
         return
     with suppress(OSError):  # an unknown machine is explained when a trial cannot be observed
         listener_program(False)  # made now, so that forked trials have it
+    _load_cuda_module()
     with ExitStack() as resources:
         yield partial(_make_hook, resources, bool(search.hooks.callbacks))
+
+
+def _load_cuda_module() -> None:
+    """CUDA's first user after a boot does this through a setuid program, which no trial can."""
+    if os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/nvidia-uvm"):
+        with suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run(["nvidia-modprobe", "-u", "-c=0"], capture_output=True, timeout=30)
 
 
 def _make_hook(resources: ExitStack, has_callbacks: bool, parts: "Parts") -> Hook:
@@ -50,7 +59,7 @@ def _make_hook(resources: ExitStack, has_callbacks: bool, parts: "Parts") -> Hoo
     common = base, os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), sys.prefix
     protected = [*exemptions.paths, *map(os.path.realpath, common), "/dev/shm", "/tmp"]
     log, name = WriteLog(), partial(shown, base=base)
-    roots = Roots(home / "paths", protected, log.locked)
+    roots = Roots(home / "paths", base, protected, log.locked)
     if roots.paths and obstacle():  # the run is resumed on another machine
         roots.paths = []
 

@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -93,8 +92,7 @@ class PrivatePaths(Hook):
         self._call = self._run.calls[-1].started.call
         self._shown = partial(shown, base=base_of(self._run))
         self._all = [Versions(path, self._shown(path), self._folder) for path in paths]
-        self._is_confirming = getattr(self._run.invocation, "command", None) == "confirm"
-        self._has_callbacks = has_callbacks and not self._is_confirming
+        self._has_callbacks = has_callbacks
         self._storage = storage_files(parts.study)
         self._fail = parts.scheduler.fail
 
@@ -109,19 +107,12 @@ class PrivatePaths(Hook):
         goes_on = checkpoint.is_dir() and any(checkpoint.iterdir())
         places = {file: file for file in self._storage}  # first, since the first match counts
         for versions in self._all:
-            source = self._original(versions)
+            versions.save_original(self._call, self._storage)
+            source = versions.before(self._call)
             if goes_on and last is not None and os.path.lexists(versions.of_trial(last)):
                 source = versions.of_trial(last)
             places |= versions.begin(trial.number, source)
         return places
-
-    def _original(self, versions: Versions) -> Path:
-        """The repeats of `confirm` start as the search did, not from its winner's version."""
-        search = replace(versions, folder=RunFolder(self._folder.path.parent))
-        if self._is_confirming and search.has_original(0):
-            return search.before(0)
-        versions.save_original(self._call, self._storage)
-        return versions.before(self._call)
 
     def after_tell(self, number: int) -> None:
         for versions in self._all:
@@ -165,7 +156,7 @@ class PrivatePaths(Hook):
         return self._shown(self._folder.trial(0).with_name("NUMBER") / inside)
 
     async def after_run(self) -> None:
-        if self._recorder.missing or self._is_confirming:
+        if self._recorder.missing:
             return
         for versions in self._all:
             try:

@@ -1,6 +1,7 @@
 """Resolves clashes on shared paths: makes the path private, and undoes the discarded attempts."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -175,7 +176,13 @@ class Clashes:
         watch, lost = self._watch, []
         if written := [trial for trial in batch if trial.writes]:
             cut_lines = self._recorder.folder.trial(written[0].number) / "discarded.txt"
-            lost = undo(written, watch.log) + watch.appends.cut(written, cut_lines)
+            lost = undo(written, watch.log, watch.abandoned) + watch.appends.cut(written, cut_lines)
+            is_all = len(batch) == len(self.trials)
+            numbers = {trial.number for trial in written}
+            for path in watch.abandoned.paths.copy():
+                is_own = numbers.intersection(map(int, re.findall(r"\d+", os.path.basename(path))))
+                if is_all or is_own or watch.roots.around(path):
+                    watch.abandoned.remove(path)
         for trial in batch:
             watch.log.forget(trial)
             trees.remove(trial.backups)

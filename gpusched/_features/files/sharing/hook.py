@@ -1,5 +1,6 @@
 """Observes each attempt's files, validates what it has read, and commits what it has written."""
 
+import errno
 import json
 import os
 import secrets
@@ -28,7 +29,10 @@ T = TypeVar("T")
 
 _BEST_VALUE = "the study's best value"  # a record for a trial that asks the study for results
 _ENDED_BY_ITSELF = None, "exception", "exit", "bad-value"  # its files are not half written
-_MOST_ROUNDS = 4  # of attempts that start again because a file has come or gone
+_EXISTS = os.strerror(errno.EEXIST)
+# Attempts start again when a file has come or gone. After so many rounds of that, and with more
+# attempts discarded than accepted, trials take turns.
+_MOST_ROUNDS = 4
 
 
 class SharedFiles(Hook):
@@ -53,7 +57,7 @@ class SharedFiles(Hook):
         self._completed: set[int] = set()
         self._are_roots_only_read = False
         self._overwritten_unseen: set[str] = set()
-        self._rounds, self._round_began = 0, 0.0
+        self._outdated, self._rounds, self._round_began = 0, 0, 0.0
         # The records, for the question whose version stays.
         self._holders: dict[str, int] = {}
         self._broken_at: dict[str, float] = {}
@@ -92,7 +96,7 @@ class SharedFiles(Hook):
             attempt.variables[OBSERVER] = json.dumps([self._observer.address, token, places])
 
     def _workspace_of(self, number: int) -> Workspace:
-        return Workspace(self._folder.trial(number).resolve() / "versions")
+        return Workspace(self._folder.trial(number).resolve() / "versions", self._shown)
 
     def _predecessor(self, number: int) -> int | None:
         """The interrupted trial from whose checkpoint and versions this one goes on."""
@@ -108,7 +112,7 @@ class SharedFiles(Hook):
         workspace.extend(roots)
         if is_new and (replaced := self._predecessor(trial.number)) is not None:
             origin = self._run.trials[self._run.origin_of(trial.number)]
-            workspace.inherit(self._workspace_of(replaced).folder, origin.attempts[0].started)
+            workspace.inherit(self._workspace_of(replaced), origin.attempts[0].started)
 
     # ---- validation ----
 
@@ -123,6 +127,9 @@ class SharedFiles(Hook):
             for path, rivals in await self._on_disk(self._watch.log.changed_in_place, trial):
                 self._clashes.add(Clash(trial, path, rivals, has_happened=True))
         await self._clashes.until_resolved(trial)
+        said = (outcome.message, attempt.ended.output_tail) if outcome.cause else ()
+        if _EXISTS in "".join(said) and (path := self._watch.log.lost_race(trial)):
+            self._isolation.discard(trial.number, f"another trial made {self._shown(path)} first")
         if not (workspace := trial.workspace) or trial.is_alone:
             return
         changes = await self._on_disk(workspace.changes) if trial.records else []
@@ -163,18 +170,19 @@ class SharedFiles(Hook):
     async def _discard_if_outdated(self, trial: WatchedTrial, at_its_turn: bool) -> None:
         workspace = trial.workspace
         assert workspace
-        outdated = await self._on_disk(workspace.outdated)
+        outdated = await self._on_disk(workspace.outdated, at_its_turn)
         if at_its_turn and not outdated:
             # Python lists the script's folder for each import, so a listing alone says little.
             glimpsed = workspace.glimpsed - self._overwritten_unseen
             outdated = await self._on_disk(workspace.appeared, glimpsed)
         if not outdated or trial.is_accepted or self._trials.get(trial.number) is not trial:
             return
+        self._outdated += 1
         if trial.began > self._round_began:
             self._rounds, self._round_began = self._rounds + 1, time.monotonic()
         rewritten = [path for path in outdated if path in workspace.read]
         name = self._shown((rewritten or outdated)[0])
-        if rewritten or self._rounds > _MOST_ROUNDS:
+        if rewritten or (self._rounds > _MOST_ROUNDS and self._outdated >= len(self._completed)):
             verb = "reads" if rewritten else "looks for"
             self._isolation.serialize(
                 f"Trial {trial.number} {verb} {name}, which other trials write. Trials now run one "
@@ -201,7 +209,7 @@ class SharedFiles(Hook):
 
     def _note_accepted(self, trial: WatchedTrial, outcome: Outcome) -> None:
         number, now = trial.number, time.time()
-        self._watch.log.accept(trial, oldest=min(self._opened.values()))
+        trial.is_accepted = True
         self._highest_accepted = max(self._highest_accepted, number)
         if outcome.state == "COMPLETE":
             self._completed.add(number)
@@ -240,8 +248,9 @@ class SharedFiles(Hook):
 
     def after_tell(self, number: int) -> None:
         self._observer.attempts.pop(self._tokens.pop(number, ""), None)
-        if (trial := self._trials.pop(number, None)) and not trial.is_accepted:
-            self._watch.log.accept(trial, oldest=min(self._opened.values()))
+        if trial := self._trials.pop(number, None):
+            trial.is_accepted = True  # or it was interrupted, and what it wrote stays as well
+            self._watch.log.close(trial, oldest=min(self._opened.values()))
         self._opened.pop(number, None)
         if trial and (trial.writes or trial.workspace):
             self._disk_thread.submit(self._clear_up, trial)
@@ -253,6 +262,8 @@ class SharedFiles(Hook):
             self._store.release(trial.number)
 
     async def after_run(self) -> None:
+        if self._watch.abandoned.paths:
+            await self._disk_thread.call(self._watch.abandoned.remove, "/")
         if self._store.histories:
             doubtful = await self._on_disk(self._store.close, self._completed)
             for path, last in doubtful.items():

@@ -37,11 +37,15 @@ class Observer:
         self._socket.listen(socket.SOMAXCONN)
         self._threads: list[threading.Thread] = []
         self._idle = threading.Semaphore(0)  # counts the threads that wait beyond the first
+        self._is_closed = False
         self._add_thread()
 
     def close(self) -> None:
         """Waits for the threads, which would keep a later `optimize` call from forking."""
-        self._socket.shutdown(socket.SHUT_RDWR)
+        self._is_closed = True
+        for _ in self._threads:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as waker:
+                waker.connect_ex("\0" + self.address)
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
@@ -53,13 +57,13 @@ class Observer:
         self._threads.append(thread)
 
     def _accept(self) -> None:
-        while True:
+        while not self._is_closed:
             try:
                 connection, _ = self._socket.accept()
-            except OSError:
-                self._socket.shutdown(socket.SHUT_RDWR)  # an attempt must fail, and not wait
-                return
-            if not self._idle.acquire(blocking=False):
+            except OSError:  # out of descriptors, until another attempt ends
+                time.sleep(0.1)
+                continue
+            if not (self._is_closed or self._idle.acquire(blocking=False)):
                 self._add_thread()
             with connection, suppress(ConnectionError):
                 if peer_user(connection) == os.geteuid():

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from gpusched._features.files.places import shown
 from gpusched._features.files.private import trees
 from gpusched._features.files.sharing.writes import Writer
 from gpusched._features.files.temporary import with_temporary_files
@@ -29,10 +30,13 @@ def numbered_part(path: str, rivals: Collection[Writer]) -> str | None:
 class Roots:
     """The private paths. None lies in another."""
 
-    def __init__(self, file: Path, protected: Collection[str], locked: Collection[str]) -> None:
+    def __init__(
+        self, file: Path, base: str, protected: Collection[str], locked: Collection[str]
+    ) -> None:
         """`file` keeps them for a resume. No root may hold a protected or a locked path."""
-        self._file, self._protected, self._locked = file, protected, locked
-        self.paths = os.fsdecode(file.read_bytes()).split("\0")[:-1] if file.exists() else []
+        self._file, self._base, self._protected, self._locked = file, base, protected, locked
+        names = os.fsdecode(file.read_bytes()).split("\0")[:-1] if file.exists() else []
+        self.paths = [os.path.join(base, name) for name in names]
 
     def around(self, path: str) -> str | None:
         return next((root for root in self.paths if is_within(path, root)), None)
@@ -46,7 +50,8 @@ class Roots:
             for new in map(str, with_temporary_files(Path(each))):
                 if not any(is_within(new, old) for old in paths):
                     paths = [*(old for old in paths if not is_within(old, new)), new]
-        write_atomically(self._file, b"".join(os.fsencode(each) + b"\0" for each in paths))
+        names = "".join(f"{shown(each, self._base)}\0" for each in paths)  # a project may move
+        write_atomically(self._file, os.fsencode(names))
         self.paths = paths
         return root
 

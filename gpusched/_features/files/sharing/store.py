@@ -33,7 +33,7 @@ class Store:
         """It begins with the trials that wrote the path while that was shared."""
         if path not in self.histories:
             earlier = [w for w in self._log.others(writer, path) if w.writes[path].replaces]
-            earlier = [other for other in earlier if other.accepted < writer.accepted]
+            earlier = [other for other in earlier if other.is_accepted]
             history = History({LAST_WRITER, *(earlier or [writer])[0].records})
             for other in earlier:
                 history.add(other.number, other.records, has_read_it=False)

@@ -10,6 +10,7 @@ from pathlib import Path
 from gpusched._features.files.private import trees
 from gpusched._features.files.sharing.writes import REMOVALS, Write, WriteLog, Writer
 from gpusched._tracing.syscalls import Effect
+from gpusched._tracing.views import is_within
 
 _LARGEST_COPY = 256 * 2**20  # of a file that is removed or updated, which may be a data set
 
@@ -40,19 +41,33 @@ def _is_open_here(path: str) -> bool:
     return any(os.path.realpath(each.path) == path for each in os.scandir("/proc/self/fd"))
 
 
-def undo(discarded: Collection[Writer], log: WriteLog) -> list[str]:
+class AbandonedFolders:
+    """The folders of discarded attempts, which other trials may have seen and now rely on."""
+
+    def __init__(self) -> None:
+        self.paths: set[str] = set()
+
+    def remove(self, within: str) -> None:
+        """Removes those that are still empty."""
+        for path in sorted((p for p in self.paths.copy() if is_within(p, within)), reverse=True):
+            self.paths.discard(path)
+            with suppress(OSError):
+                os.rmdir(path)
+
+
+def undo(discarded: Collection[Writer], log: WriteLog, folders: AbandonedFolders) -> list[str]:
     """Undoes all but appends, the latest first. Returns the files that keep a discarded change."""
     writes = [
         (write, path, writer) for writer in discarded for path, write in writer.writes.items()
     ]
-    lost, folders = [], []
+    lost = []
     for write, path, writer in sorted(writes, key=lambda each: -each[0].at):
         others = (each.writes[path] for each in log.others(writer, path) if each not in discarded)
-        is_in_use = any(other.at > write.at for other in others)
+        is_in_use = any(_builds_on(other, write) for other in others)
         if write.effects == {Effect.APPEND} or (now := trees.stamp(path)) == write.before:
             continue
         if write.before is None and now == trees.FOLDER:
-            folders += [] if is_in_use else [path]
+            folders.paths.update([] if is_in_use else [path])
         elif write.before == trees.FOLDER:
             os.makedirs(path, exist_ok=True)
         elif is_in_use or path in log.locked or not (write.backup or write.before is None):
@@ -61,7 +76,10 @@ def undo(discarded: Collection[Writer], log: WriteLog) -> list[str]:
             trees.move(write.backup, Path(path))
         else:
             os.unlink(path)
-    for path in sorted(folders, reverse=True):
-        with suppress(OSError):  # it holds the files of others
-            os.rmdir(path)
     return lost
+
+
+def _builds_on(other: Write, write: Write) -> bool:
+    """Whether it came later, or made the path in the same moment."""
+    both_made_it = other.before is None and write.before is None and not other.is_removed
+    return other.at > write.at or both_made_it

@@ -10,7 +10,7 @@ from gpusched._features.files.sharing.appends import Appends
 from gpusched._features.files.sharing.exempt import Exemptions
 from gpusched._features.files.sharing.observer import Blocked
 from gpusched._features.files.sharing.roots import Roots
-from gpusched._features.files.sharing.undo import back_up
+from gpusched._features.files.sharing.undo import AbandonedFolders, back_up
 from gpusched._features.files.sharing.workspace import Workspace
 from gpusched._features.files.sharing.writes import REMOVALS, Write, WriteLog, Writer, with_content
 from gpusched._tracing.syscalls import Effect
@@ -41,6 +41,7 @@ class Watch:
     roots: Roots
     exemptions: Exemptions
     on_clash: Callable[[Clash], None]
+    abandoned: AbandonedFolders = field(default_factory=AbandonedFolders)
 
     def on_uses(self, trial: WatchedTrial, uses: list[Use] | None) -> None:
         with trial.lock:
@@ -73,6 +74,8 @@ class Watch:
         holds_root = effect in REMOVALS and any(is_within(r, path) for r in self.roots.paths)
         if not trial.is_alone and (holds_root or self.roots.around(path)):
             self._block(Clash(trial, path))
+        if effect == Effect.MAKE_FOLDER and path in self.abandoned.paths:
+            self.abandoned.remove(path)  # or the call would fail
         write = self.log.add(trial, use, may_clash=not trial.is_alone)
         if not isinstance(write, Write):
             if write:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,8 +36,8 @@ def _bytes_read(task: int) -> str | None:
 class Workspace:
     """It begins as hard links to the real files. A link becomes a copy before it is changed."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.roots = folder, list[str]()
+    def __init__(self, folder: Path, shown: Callable[[str], str]) -> None:
+        self.folder, self.roots, self._shown = folder, list[str](), shown
         # What the trial has learnt of others' work: before it wrote these paths itself.
         self.read, self.tested, self.listed = set[str](), set[str](), set[str]()
         self.glimpsed: set[str] = set()  # the roots whose folders it has listed
@@ -49,7 +49,7 @@ class Workspace:
         self._probe: tuple[str, str | None] | None = None
 
     def place(self, path: str) -> Path:
-        return self.folder / path.lstrip("/")
+        return self.folder / self._shown(path).lstrip("/")
 
     def holds(self, path: str) -> bool:
         return any(is_within(path, root) for root in self.roots)
@@ -66,13 +66,15 @@ class Workspace:
             if not self.holds(root):
                 self.roots = [*(old for old in self.roots if not is_within(old, root)), root]
 
-    def inherit(self, folder: Path, since: float) -> None:
+    def inherit(self, other: "Workspace", since: float) -> None:
         """Takes over what an interrupted trial has written into its workspace since that time."""
-        for name, (kind, _, modified) in [*trees.entries(folder)]:
-            if kind == stat.S_IFREG and modified >= since * 1e9 and self.holds(path := f"/{name}"):
-                trees.copy(folder / name, self.place(path))
-                self._linked.discard(path)
-                self._replaced.add(path)
+        for root in self.roots:
+            for name, (kind, _, modified) in trees.entries(other.place(root)):
+                if kind == stat.S_IFREG and modified >= since * 1e9:
+                    path = str(Path(root, name))
+                    trees.copy(other.place(path), self.place(path))
+                    self._linked.discard(path)
+                    self._replaced.add(path)
 
     def note(self, use: Use) -> bool:
         """Call it before each use that the trial makes. Returns whether the path is private."""
@@ -87,7 +89,7 @@ class Workspace:
 
     def _note_learning(self, use: Use) -> None:
         path, effect = use.path, use.effect
-        probe, self._probe = self._probe, None
+        probe, self._probe = self._probe, self._probe if effect == Effect.LOOK else None
         if effect == Effect.LIST:
             self.listed.add(path)
         elif path in self._replaced:
@@ -123,9 +125,10 @@ class Workspace:
         missing = (self.tested | self.glimpsed) - self._start.keys()
         return bool(self.read or self.listed or missing & self._effects.keys())
 
-    def outdated(self) -> list[str]:
+    def outdated(self, has_ended: bool) -> list[str]:
         """The paths of which the trial has learnt something that is no longer true."""
-        found = [path for path in [*self.read] if _state(path) != self._start[path]]
+        read = self.read - {probe[0]} if (probe := self._probe) and not has_ended else self.read
+        found = [path for path in [*read] if _state(path) != self._start[path]]
         found += self.appeared(self.tested)
         for folder in [*self.listed]:
             names = {os.path.basename(p) for p in self._start if os.path.dirname(p) == folder}

@@ -19,7 +19,6 @@ REMOVALS = Effect.REMOVE, Effect.MOVE_FROM
 REPLACEMENTS = Effect.OVERWRITE, Effect.CREATE, Effect.MOVE_TO, *REMOVALS
 _LOCK_FILE = re.compile(r"(\b|_)lock[^/]*$", re.IGNORECASE)
 _SQLITE_COMPANION = re.compile(r"-(journal|wal|shm)$")
-_RACE_SECONDS = 0.1  # between a program's test that a file is missing and its creating it
 
 
 @dataclass(slots=True)
@@ -44,17 +43,15 @@ class Writer:
     number: int
     began: float = field(default_factory=time.monotonic)
     began_ns: int = field(default_factory=time.time_ns)  # on the clock of files' times
-    accepted: float = math.inf
+    told: float = math.inf  # when its callbacks had run
+    is_accepted: bool = False
     records: frozenset[str] = frozenset()  # the variables of that kind which it has assigned
     writes: dict[str, Write] = field(default_factory=dict)
-
-    @property
-    def is_accepted(self) -> bool:
-        return self.accepted < math.inf
+    claimed: set[str] = field(default_factory=set)  # by a call that fails if the path exists
 
     def overlaps(self, other: "Writer") -> bool:
         """Whether plain Python would not have shown this trial the other's finished work."""
-        return other is not self and (other.accepted > self.began or other.number > self.number)
+        return other is not self and (other.told > self.began or other.number > self.number)
 
 
 def with_content(uses: list[Use], source: str) -> Iterator[Use]:
@@ -71,13 +68,15 @@ class WriteLog:
     def __init__(self) -> None:
         self.locked: set[str] = set()  # the files whose users take turns by locking them
         self._writers: dict[str, list[Writer]] = {}
-        self._accepted: deque[Writer] = deque()
+        self._told: deque[Writer] = deque()
         self._lock = threading.RLock()
 
     def add(self, writer: Writer, use: Use, may_clash: bool) -> Write | list[Writer]:
         """Notes a use that is about to happen, or returns the trials with which it clashes."""
         with self._lock:
             now, path = trees.stamp(use.path), use.path
+            if use.effect in (Effect.CREATE, Effect.MAKE_FOLDER):
+                writer.claimed.add(path)
             if not self._matters(writer, use, now):
                 return []
             is_lock = _LOCK_FILE.search(path) and self._holds_no_data(path, now)
@@ -100,8 +99,7 @@ class WriteLog:
         if now is None:
             return effect not in (Effect.UPDATE, Effect.APPEND) or bool(use.flags & os.O_CREAT)
         if effect == Effect.CREATE:
-            recently = time.monotonic() - _RACE_SECONDS
-            return any(other.writes[path].at > recently for other in writers if other != writer)
+            return False
         if now == trees.FOLDER:
             return effect in (Effect.MAKE_FOLDER, Effect.MOVE_TO, *REMOVALS)
         if effect in REMOVALS and not writers and now[2] >= writer.began_ns:
@@ -139,13 +137,21 @@ class WriteLog:
                 found.append((path, rivals))
         return found
 
-    def accept(self, writer: Writer, oldest: float) -> None:
-        """`oldest`: when the first of the open trials began. What ended before is forgotten."""
-        writer.accepted = time.monotonic()
+    def lost_race(self, writer: Writer) -> str | None:
+        """A path that another trial has created while this one meant to."""
+        for path in writer.claimed:
+            writes = (other.writes[path] for other in self.others(writer, path))
+            if any(write.before is None and write.at > writer.began for write in writes):
+                return path
+        return None
+
+    def close(self, writer: Writer, oldest: float) -> None:
+        """`oldest`: when the first of the open trials began. What was told before is forgotten."""
+        writer.told = time.monotonic()
         if writer.writes:
-            self._accepted.append(writer)
-        while self._accepted and self._accepted[0].accepted < oldest:
-            self.forget(self._accepted.popleft())
+            self._told.append(writer)
+        while self._told and self._told[0].told < oldest:
+            self.forget(self._told.popleft())
 
     def forget(self, writer: Writer) -> None:
         with self._lock:
