@@ -1,6 +1,6 @@
 """How much sooner a search reaches a result with each pruner, replayed over real learning curves.
 
-python benchmarks/early_stop.py FOLDER [--seeds 100] [--pruners gpusched,median,halving,hyperband]
+python benchmarks/early_stop.py FOLDER [--seeds 100] [--folds] [--pruners given,val_loss,median,...]
 
 Each file of FOLDER is a CSV, gzipped or not, with one training a row and the columns step_1 to
 step_n. Lower is better. Rows are drawn at random by 4 workers, which each take one step in turn.
@@ -8,6 +8,13 @@ The level is the median, over the seeds, of the best final value among 30 traini
 is the steps of those 30, divided by the median steps until a search has completed a training at or
 below the level. Each pruner is the real one, in a real study. One that is slower than no pruner
 may never get there, so it is given up and shown as 1.00.
+
+gpusched's rule has three columns. `given` is told the direction. `val_loss` and `unnamed` must find
+it, for a metric of that name and for one whose name says nothing, in a study that maximizes.
+
+With --folds, each training becomes 3-fold cross-validation. A fold is the training's curve, cut at
+a random length and scaled as an easier or harder fold is. The steps count on from fold to fold, so
+only the values show where one ends. The result is the mean of the folds' last values.
 """
 
 import argparse
@@ -16,7 +23,9 @@ import gzip
 import math
 import random
 import statistics
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import optuna
 
@@ -24,8 +33,26 @@ from gpusched._features.early_stop.pruner import EarlyStopPruner
 from gpusched._features.early_stop.rule import next_count
 
 WORKERS, TRAININGS = 4, 30
+FOLD_SCALES = 1.0, 1.1, 0.9
+
+
+class Finding(EarlyStopPruner):
+    """The rule as `--early-stop NAME` applies it."""
+
+    def __init__(self, name):
+        super().__init__()
+        self._metric_name = name
+
+
+class Training(NamedTuple):
+    values: list[float]
+    result: float
+
+
 PRUNERS = {
-    "gpusched": EarlyStopPruner,
+    "given": partial(EarlyStopPruner, "minimize"),
+    "val_loss": partial(Finding, "val_loss"),
+    "unnamed": partial(Finding, "x"),
     "median": optuna.pruners.MedianPruner,
     "halving": optuna.pruners.SuccessiveHalvingPruner,
     "hyperband": optuna.pruners.HyperbandPruner,
@@ -37,11 +64,23 @@ def read_curves(path):
         header, *rows = csv.reader(file)
     first = header.index("step_1")
     curves = ([float(cell) for cell in row[first:] if cell] for row in rows)
-    return [curve for curve in curves if curve]
+    return [Training(curve, final_value(curve)) for curve in curves if curve]
 
 
 def final_value(curve):
     return math.inf if math.isnan(curve[-1]) else curve[-1]
+
+
+def cross_validated(trainings):
+    generator, made = random.Random(0), []
+    for values, _ in trainings:
+        lengths = [math.ceil(len(values) * generator.uniform(0.4, 1)) for _ in FOLD_SCALES]
+        folds = [
+            [scale * v for v in values[:n]] for scale, n in zip(FOLD_SCALES, lengths, strict=True)
+        ]
+        joined = [value for fold in folds for value in fold]
+        made.append(Training(joined, statistics.fmean(map(final_value, folds))))
+    return made
 
 
 def draws(curves, seed):
@@ -55,23 +94,26 @@ def baseline(curves, seeds):
     searches = [
         [next(rows) for _ in range(TRAININGS)] for rows in (draws(curves, s) for s in seeds)
     ]
-    level = statistics.median(min(map(final_value, search)) for search in searches)
-    return level, statistics.median(sum(map(len, search)) for search in searches)
+    level = statistics.median(min(each.result for each in search) for search in searches)
+    return level, statistics.median(sum(len(each.values) for each in search) for search in searches)
 
 
 def search(curves, level, pruner, seed):
     """Yields, for each step of a search, whether it has reached the level."""
     sampler, rows = optuna.samplers.RandomSampler(), draws(curves, seed)
-    study = optuna.create_study(study_name=str(seed), sampler=sampler, pruner=pruner)
+    sign, direction = (-1, "maximize") if isinstance(pruner, Finding) else (1, "minimize")
+    study = optuna.create_study(
+        study_name=str(seed), direction=direction, sampler=sampler, pruner=pruner
+    )
 
     def worker():
         while True:
-            trial, curve, due = study.ask(), next(rows), 1
+            trial, (curve, result), due = study.ask(), next(rows), 1
             for count, value in enumerate(curve, 1):
                 trial.report(value, count)
                 if count == len(curve):
-                    study.tell(trial, final_value(curve))
-                    yield final_value(curve) <= level
+                    study.tell(trial, sign * result)
+                    yield result <= level
                     break
                 if count == due:  # a run asks its own rule no more often than this
                     due = next_count(count) if isinstance(pruner, EarlyStopPruner) else count + 1
@@ -104,6 +146,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=100)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--folds", action="store_true")
     parser.add_argument("--pruners", default=",".join(PRUNERS))
     options = parser.parse_args()
     paths = sorted([*options.folder.glob("*.csv"), *options.folder.glob("*.csv.gz")])
@@ -121,7 +164,7 @@ def main():
     show("Curves", names)
     table = []
     for path in paths:
-        curves = read_curves(path)
+        curves = cross_validated(read_curves(path)) if options.folds else read_curves(path)
         table.append([speed_up(curves, PRUNERS[name], seeds) for name in names])
         show(path.name.split(".csv")[0], (f"{figure:.2f}" for figure in table[-1]))
     for label, summary in [("Geometric mean", statistics.geometric_mean), ("Worst", min)]:

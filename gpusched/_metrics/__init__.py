@@ -1,1 +1,1 @@
-"""`--metric`: reading a value from what a command prints."""
+"""In a trial: reads a metric from its output and from what it logs."""

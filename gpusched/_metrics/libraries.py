@@ -1,30 +1,17 @@
 """Listens to what libraries log. Nothing here imports one, or anything but the standard library."""
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
-from gpusched._metrics import logged
-from gpusched._metrics.logged import publish
-from gpusched._worker.modules import on_import
-
-
-@cache
-def watch() -> None:
-    on_import("gpusched._worker.client", _watch_client)
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        on_import(f"{package}.trainer.call", _watch_lightning)
-    for package in ("keras", "tf_keras"):
-        on_import(package, _watch_keras)
-    on_import("transformers.trainer_callback", _watch_transformers)
-    for module in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
-        on_import(module, _watch_summary_writer)
+from gpusched._worker import logged
+from gpusched._worker.logged import publish
 
 
 def _after(owner: Any, name: str, action: Callable[..., None]) -> None:
     """Call the action with the same arguments, once the library's own function has returned."""
     if (original := getattr(owner, name, None)) is None:
-        return  # a version that lacks it: the run then says that the metric never appeared
+        return  # With such a version, the run says that the metric never appeared.
 
     @wraps(original)
     def followed(*args: Any, **kwargs: Any) -> Any:
@@ -35,17 +22,7 @@ def _after(owner: Any, name: str, action: Callable[..., None]) -> None:
     setattr(owner, name, followed)
 
 
-def _watch_client(client: Any) -> None:
-    def on_post(_: object, message: Any) -> None:
-        if isinstance(message, client.Log):
-            publish(logged.LOG, message.metrics, message.step)
-        elif isinstance(message, client.Report):
-            publish(logged.REPORT, {logged.REPORT: message.value}, message.step)
-
-    _after(client.Client, "post", on_post)
-
-
-def _watch_lightning(call: Any) -> None:
+def watch_lightning(call: Any) -> None:
     """`self.log` is called for each batch. Its epoch's value is read where EarlyStopping does."""
     published: dict[str, object] = {}
 
@@ -63,7 +40,7 @@ def _watch_lightning(call: Any) -> None:
     _after(call, "_call_callback_hooks", on_hook)
 
 
-def _watch_keras(keras: Any) -> None:
+def watch_keras(keras: Any) -> None:
     """Each `fit` has a History, which comes after the callbacks that may add to the logs."""
 
     def on_epoch_end(_: object, epoch: int, logs: Any = None) -> None:
@@ -74,14 +51,14 @@ def _watch_keras(keras: Any) -> None:
     _after(history, "on_epoch_end", on_epoch_end)
 
 
-def _watch_transformers(callbacks: Any) -> None:
+def watch_transformers(callbacks: Any) -> None:
     def on_log(_: object, args: Any, state: Any, control: Any, logs: Any, **__: Any) -> None:
         publish(logged.TRANSFORMERS, logs, state.global_step)
 
     _after(getattr(callbacks, "CallbackHandler", None), "on_log", on_log)
 
 
-def _watch_summary_writer(writer: Any) -> None:
+def watch_summary_writer(writer: Any) -> None:
     def add_scalar(
         _: object, tag: str, scalar_value: Any, global_step: Any = None, *__: Any, **___: Any
     ) -> None:

@@ -1,8 +1,12 @@
 """Reads a number as programs print it, whole, or says why it is not one plain number."""
 
+import math
 import re
 from typing import NamedTuple
 
+NO_NUMBER = "that is no number"
+
+_DIGITS = range(2, 13)  # to which a program may round what it prints
 _NEAR = 100  # characters after a number that can bear on its meaning
 _THOUSANDS = r"[1-9]\d{0,2}(?:,\d{3}){1,9}(?!\d)"
 NUMBER = re.compile(
@@ -47,13 +51,13 @@ _ABSENT = re.compile(r"(?i)(?:none|null|n/a|nil)\b")
 
 
 class Printed(NamedTuple):
-    """With a value, a doubt is a warning. With none, it is the reason."""
+    """What stands after a metric's name: its value, or else the reason why it gives none."""
 
     value: float | None
-    doubt: str = ""
+    reason: str = ""
     unit: str = ""
     end: int = 0
-    is_aside: bool = False  # no attempt at the metric's value, so an earlier one stands
+    is_aside: bool = False  # it does not even begin as one number
 
 
 def with_ascii_minus(text: str) -> str:
@@ -64,14 +68,29 @@ def value_of(number: str) -> float:
     return float(number.replace(",", ""))
 
 
-def tail_doubt(text: str, end: int) -> str:
+def is_rounding_of(printed: float, exact: float) -> bool:
+    if math.isnan(printed) or math.isnan(exact):
+        return math.isnan(printed) and math.isnan(exact)
+    roundings = (float(f"{exact:.{digits}{form}}") for digits in _DIGITS for form in "fg")
+    return printed == exact or printed in roundings
+
+
+def unit_at(text: str, end: int) -> tuple[str, int]:
+    """The unit after a number that ends there, in the singular, and where the unit ends."""
+    if not (match := _OWN_UNIT.match(text, end)):
+        return "", end
+    unit = match[1] or match[2]
+    return unit.removesuffix("s") if unit.isalpha() and len(unit) > 2 else unit, match.end()
+
+
+def why_not_whole(text: str, end: int) -> str:
     """Why the number that ends there is part of something longer, if it is."""
     tail = _TAILS.match(text, end)
     return list(_NOT_PLAIN.values())[(tail.lastindex or 0) - 1] if tail else ""
 
 
 def read_number(text: str, start: int = 0) -> Printed | None:
-    """What stands at `start`. None for words, and for the count of a progress bar."""
+    """What stands at `start`. None for words, a formula, or the count of a progress bar."""
     if plain := _PLAIN.match(text, start):
         return Printed(float(plain[0]), end=plain.end())
     openers = _OPENERS.match(text, start)
@@ -81,32 +100,30 @@ def read_number(text: str, start: int = 0) -> Printed | None:
         if _APPROXIMATE.match(text, openers.end()):
             return Printed(None, "a sign before the number is not understood")
         is_absent = _ABSENT.match(text, openers.end())
-        return Printed(None, "that is no number", is_aside=True) if is_absent else None
+        return Printed(None, NO_NUMBER, is_aside=True) if is_absent else None
     digits, end = number[0], number.end()
     if BAR.match(text, end) or text.startswith("it [", end):
         return None
     brackets = opened.count("[")
     if brackets and _CLOSERS.findall(text[end : end + _NEAR])[0].count("]") < brackets:
         return Printed(None, "that is a list", is_aside=True)
-    if doubt := tail_doubt(text, end):
-        return Printed(None, doubt)
-    if _EXPRESSION.match(text, number.start()):  # Python's warnings quote their source line
-        return Printed(None, "that is a formula", is_aside=True)
+    if reason := why_not_whole(text, end):
+        return Printed(None, reason)
+    if _EXPRESSION.match(text, number.start()):  # Python's warnings quote their source line.
+        return None
     if _SPACED_THOUSANDS.match(text, number.start() + (digits[0] in "+-")):
         return Printed(None, "a space there may group thousands, or part two numbers")
-    unit = ""
-    if own := _OWN_UNIT.match(text, end):
-        unit, end = own[1] or own[2], own.end()
+    unit, end = unit_at(text, end)
     after = text[end : end + _NEAR]
     if _has_second_number(after.lstrip("\"')") if opened else after, digits, unit):
         return Printed(None, "two numbers follow the name")
     if _CALL.search(opened) and not _KNOWN_CALL.search(opened):
-        doubt = "it is the argument of a call"
-    elif "," in digits and digits.count(",") == 1 and "." not in digits:
-        doubt = "the comma is taken to group thousands"
-    elif unit in ("G", "T", "m") or (unit not in ("", "%") and text.startswith((":", "="), end)):
-        doubt = f"the {unit!r} after it is left out"
-    return Printed(value_of(digits), doubt, unit, end)
+        return Printed(None, "it is the argument of a call")
+    if digits.count(",") == 1 and "." not in digits:
+        return Printed(None, "the comma may be a decimal mark, or group thousands")
+    if unit not in ("", "%") and text.startswith((":", "="), end):
+        return Printed(None, "the number is part of the next name")
+    return Printed(value_of(digits), "", unit, end)
 
 
 def _has_second_number(after: str, first: str, unit: str) -> bool:
@@ -115,7 +132,7 @@ def _has_second_number(after: str, first: str, unit: str) -> bool:
         return False
     joint, digits, its_unit, word = second.groups()
     if its_unit:
-        return its_unit == unit and not BAR.match(after, second.end(2))
+        return unit_at(its_unit, 0)[0] == unit and not BAR.match(after, second.end(2))
     joint = joint.strip()
     if joint == "(" and digits[0] in "+-" and first[0] != "-":
         return False  # a change

@@ -11,14 +11,18 @@ from typing import NamedTuple
 
 from gpusched._metrics.numbers import (
     BAR,
+    NO_NUMBER,
     NUMBER,
     Printed,
     read_number,
-    tail_doubt,
+    unit_at,
     value_of,
+    why_not_whole,
     with_ascii_minus,
 )
 from gpusched._model.errors import SetupError
+
+LOGGED_ONLY = "logged:"  # before a name, it keeps the output from being read
 
 _NEAR = 200  # characters before a name that can bear on its meaning
 _MOST_NAMES = 20
@@ -44,6 +48,7 @@ HEADING = re.compile(  # a line such as `Validation:`, which speaks for those be
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 _FILE_NAME = re.compile(r"[\w.=-]{0,80}\.(?:ckpt|pth?|h5|hdf5|keras|safetensors|pkl|bin)\b")
 _OPEN_POSTFIX = re.compile(r"(?:it/s|s/it), [^\]]*$")
+_WORD = re.compile(r"""["']?(?:[^\W\d]\w*\b(?![()\[]|\.\w)|<NA>|[-?]+(?![^\s,;"']))""")
 _JOINED = re.compile(r"\d[,:/]")
 _STEP = re.compile(r"\s*\d{1,18}\s*")
 _PROSE = re.compile(r"\s*[=:]| +[^\W\d]\S*(?:\s*$|\s+[^\d\s.+-])")
@@ -76,14 +81,19 @@ class Reading(NamedTuple):
     context: str = ""  # the words around the name that may make it another quantity's
     step: int | None = None
     heading: bytes = b""  # the data split that the latest heading names
+    split: str = ""  # the data split that the word before the name gives, in three letters
+    is_word: bool = False  # it may be a setting, as in loss=mse, or take a value's place
 
 
 class NamedMetric:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_printed: bool = True) -> None:
         if not name.strip():
             raise SetupError("--metric is empty. Give the name that the command prints.")
         self.name = name = name.strip()
         self.sought = f'{name}=NUMBER, {name}: NUMBER, {name} NUMBER or "{name}" in JSON or a table'
+        if not is_printed:
+            self.sought = f"a logged value of {name}"
+        self.is_printed = is_printed
         self._path = re.split(r"[./]", name)
         self.clue = self._path[-1].encode(errors="replace") if name.isascii() else b""
         self.names_split = bool(_SPLIT.search(name.lower()))
@@ -98,6 +108,7 @@ class NamedMetric:
             with suppress(ValueError, LookupError, TypeError, OverflowError, RecursionError):
                 return self._from_json(json.loads(line))
         found = list(self._mentions(with_ascii_minus(line)))
+        found = [mention for mention in found if not mention[1].is_word] or found[-1:]
         return _one_of(found) if len(found) > 1 else found[0][1] if found else None
 
     def _from_json(self, record: dict[str, object]) -> Reading:
@@ -105,7 +116,7 @@ class NamedMetric:
         for key in [self.name] if self.name in record else self._path:
             value = value[key]  # type: ignore[assignment]
         if value is None or isinstance(value, bool):
-            return Reading(Printed(None, "that is no number", is_aside=True))
+            return Reading(Printed(None, NO_NUMBER, is_aside=True))
         step, number = record.get("step"), float(value)  # type: ignore[arg-type]
         split = (text for text in record.values() if type(text) is str and _SPLIT.fullmatch(text))
         step = step if type(step) is int else None
@@ -114,22 +125,26 @@ class NamedMetric:
     def _mentions(self, line: str) -> Iterator[tuple[str, Reading]]:
         """Each with the word before it."""
         for match in self._pattern.finditer(line):
-            if not (printed := read_number(line, match.end())):
+            printed = read_number(line, match.end())
+            # With a space before the sign it is source code, as Python's warnings quote it.
+            is_assigned = match[1] and not match[1].endswith(" =")
+            if is_word := bool(not printed and is_assigned and _WORD.match(line, match.end())):
+                printed = Printed(None, NO_NUMBER, is_aside=True)
+            if not printed:
                 continue
             before = line[max(match.start() - _NEAR, 0) : match.start()].lower()
             if not match[1] and not (printed := _bare(printed, line, match, before)):
                 continue
             if printed.end == len(line) and _OPEN_POSTFIX.search(before):
-                printed = printed._replace(doubt="the progress bar is cut short at its width")
+                printed = Printed(None, "the progress bar is cut short at its width")
             word, form = _qualifier(before)
             if _FILE_NAME.match(line, match.end()):
                 form = Form.EXTREME
-            if form is Form.EXTREME and printed.value is not None:
-                printed = printed._replace(doubt="that may be an earlier step's value")
             scope = _scope(before.translate(_NO_DIGITS), self.names_split)
             if "{" in before and (outer := _OUTER_KEY.search(before.translate(_NO_DIGITS))):
                 scope += f" {outer[1]}"
-            yield word, Reading(printed, form if match[1] else _BARE[form], f"{scope} {word}")
+            form, split = form if match[1] else _BARE[form], word[:3] * bool(_SPLIT.match(word))
+            yield word, Reading(printed, form, f"{scope} {word}", split=split, is_word=is_word)
 
 
 def _qualifier(before: str) -> tuple[str, Form]:
@@ -180,14 +195,11 @@ def _one_of(mentions: list[tuple[str, Reading]]) -> Reading:
     last = equals[-1]
     if last.printed.value is None or len({repr(r.printed.value) for r in equals}) == 1:
         return last
-    doubt = "the name is there more than once, with different values"
-    if len({other.context for other in equals}) > 1 or last.form >= Form.BARE:
-        return last._replace(printed=Printed(None, doubt))
-    return last._replace(printed=last.printed._replace(doubt=doubt))
+    return last._replace(printed=Printed(None, "it is there more than once, with other values"))
 
 
 class PatternMetric:
-    clue = b""
+    clue, is_printed = b"", True
 
     def __init__(self, pattern: str) -> None:
         self.name, self.sought = pattern, f"a line that matches {pattern}"
@@ -219,7 +231,7 @@ class PatternMetric:
         ]
         if len(found) <= 1:
             return found[0] if found else None
-        numbers = [("", reading) for reading in found if reading.printed.value is not None]
+        numbers = [("", reading) for reading in found if not reading.printed.is_aside]
         return _one_of(numbers) if numbers else found[-1]
 
     def _read(self, match: re.Match[str], line: str) -> Reading | None:
@@ -233,17 +245,17 @@ class PatternMetric:
             value = value_of(caught) if NUMBER.fullmatch(caught) else float(caught)
         except ValueError:
             value = None
-        doubt, step = "", match.groupdict().get("step") or ""
+        reason, unit, step = "", "", match.groupdict().get("step") or ""
         if whole := self._number_around(match, line, start, end):
             value, start, end = value_of(whole[0]), *whole.span()
-            doubt = f"the pattern's group catches only {caught!r} of that number"
         elif value is None:
-            return Reading(Printed(None, f"{caught[:40]!r} is no number", is_aside=True))
-        if match.end() <= end:  # otherwise the pattern says what follows
-            doubt = tail_doubt(line, end) or doubt
+            return Reading(Printed(None, NO_NUMBER, is_aside=True))
+        if match.end() <= end:  # Otherwise the pattern says what follows.
+            reason, unit = why_not_whole(line, end), unit_at(line, end)[0]
         if match.start() >= start and _JOINED.match(line, max(start - 2, 0), start):
-            doubt = "the number seems to start before the pattern's group"
-        return Reading(Printed(value, doubt), step=int(step) if _STEP.fullmatch(step) else None)
+            reason = "the number seems to start before the pattern's group"
+        printed = Printed(None, reason) if reason else Printed(value, unit=unit)
+        return Reading(printed, step=int(step) if _STEP.fullmatch(step) else None)
 
     def _number_around(
         self, match: re.Match[str], line: str, start: int, end: int
@@ -282,6 +294,8 @@ Metric = NamedMetric | PatternMetric
 
 def parse_metric(text: str) -> Metric:
     """Names such as mAP50(B) have parentheses too, but none of the other marks."""
+    if text.startswith(LOGGED_ONLY):
+        return NamedMetric(text.removeprefix(LOGGED_ONLY), is_printed=False)
     is_pattern = "\\" in text or ("(" in text and any(mark in text for mark in "[*+?"))
     return PatternMetric(text) if is_pattern else NamedMetric(text)
 

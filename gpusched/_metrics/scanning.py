@@ -1,11 +1,12 @@
 """Follows a metric through a command's output, as it comes and in bounded memory."""
 
+import math
 import re
 import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpusched._metrics.numbers import BAR
+from gpusched._metrics.numbers import BAR, Printed, is_rounding_of
 from gpusched._metrics.reading import (
     HEADING,
     Form,
@@ -18,8 +19,10 @@ from gpusched._metrics.tables import Column, column_names
 from gpusched._model.text import known_secrets, without_ansi
 
 LONGEST_LINE = 2**20
+UNITS_ADVICE = "units are not converted, so print all values in one"
 
 _KEPT = 2**16  # of the start and of the end of the output, to explain a failure
+_EXTREMES = Form.EXTREME, Form.BARE_EXTREME
 _WIDEST_BAR = 1000
 _LONGEST_HEADING = 100
 _HEADING_WITHIN = 1000  # bytes from the end of output that lacks the name
@@ -107,10 +110,13 @@ def _drawings(line: str) -> Iterator[str]:
 
 
 class Finding(NamedTuple):
-    """A step's value, or else the reason why the line gives none."""
+    """A line that gives the metric."""
 
     reading: Reading
     line: str
+
+    def refused(self, reason: str) -> "Finding":
+        return self._replace(reading=self.reading._replace(printed=Printed(None, reason)))
 
 
 class _Redraws:
@@ -153,6 +159,8 @@ class _Redraws:
 
 
 class Scanner:
+    """Gives the values in the plainest form so far, and notes what makes them ambiguous."""
+
     def __init__(self, metric: Metric) -> None:
         self.metric = metric
         self._column = Column(metric.name) if isinstance(metric, NamedMetric) else None
@@ -160,8 +168,15 @@ class Scanner:
         self._heeds_headings = isinstance(metric, NamedMetric) and not metric.names_split
         self._heading = b""
         self.result: Finding | None = None  # the latest value in the plainest form so far
-        self.unread: Finding | None = None  # a later line that should have replaced it
-        self.passed_over: Finding | None = None  # a later line that the user may have meant
+        self.mixture: Finding | None = None  # shows that lines in that form give two quantities
+        self._unread: Finding | None = None  # a later line that should have replaced the result
+        self._other_form: Finding | None = None  # a line that the user may as well have meant
+
+    @property
+    def objection(self) -> Finding | None:
+        """A line that keeps the result from counting, with the reason."""
+        is_by_itself = self.result and self.result.reading.form in (Form.ASSIGNED, Form.BARE)
+        return self.mixture or self._unread or (None if is_by_itself else self._other_form)
 
     def scan(self, lines: bytes) -> Iterator[Finding]:
         """`lines` are whole, and free of escapes."""
@@ -198,29 +213,43 @@ class Scanner:
 
     def _weigh(self, finding: Finding) -> Iterator[Finding]:
         new, old = finding.reading, self.result.reading if self.result else None
-        is_news = not old or repr(new.printed.value) != repr(old.printed.value)
-        if new.printed.is_aside or (old and new.form > old.form):
-            if is_news and new.form not in (Form.EXTREME, Form.BARE_EXTREME):
-                self.passed_over = finding
+        if new.is_word and not (old and (new.form, new.context) == (old.form, old.context)):
+            return
+        if old and new.form > old.form:
+            if new.form not in _EXTREMES and _differ(old, new):
+                self._unread = self._other_form = finding.refused(_other_quantity(old))
             return
         if new.printed.value is None:
-            self.unread = finding
-            yield finding
+            self._unread = finding
             return
-        if old and new.form < old.form:
+        if self.result and old and new.form < old.form:
             self._redraws.forget()
-        elif old and is_news and (doubt := _difference(old, new)):
-            finding = Finding(new._replace(printed=new.printed._replace(doubt=doubt)), finding.line)
+            self.mixture = None
+            if old.form not in _EXTREMES and _differ(old, new):
+                self._other_form = self.result.refused(_other_quantity(new))
+        elif old and not self.mixture and (reason := _why_unlike(old, new)):
+            self.mixture = finding.refused(reason)
         if new.form < Form.BARE:
             self._column = None
-        self.result, self.unread, self.passed_over = finding, None, None
+        self.result, self._unread = finding, None
         yield from self._redraws.steps(finding)
 
 
-def _difference(old: Reading, new: Reading) -> str:
-    if old.printed.unit != new.printed.unit:
-        return f"the value before it was in {old.printed.unit or 'no unit'}"
+def _differ(one: Reading, other: Reading) -> bool:
+    """Whether they are more than one value, printed with more and with fewer digits."""
+    a, b = one.printed.value, other.printed.value
+    return a is None or b is None or not (is_rounding_of(a, b) or is_rounding_of(b, a))
+
+
+def _why_unlike(old: Reading, new: Reading) -> str:
+    is_finite = math.isfinite((old.printed.value or 0) + (new.printed.value or 0))
     is_other_split = old.heading and old.heading != new.heading
-    if old.context != new.context or is_other_split:
-        return "the value before it came after other words, and may be another quantity"
+    if old.printed.unit != new.printed.unit and is_finite and _differ(old, new):
+        return f"the value before it is in {old.printed.unit or 'no unit'}, and {UNITS_ADVICE}"
+    if (old.context != new.context or is_other_split) and _differ(old, new):
+        return _other_quantity(old)
     return ""
+
+
+def _other_quantity(other: Reading) -> str:
+    return f"another line gives {other.printed.value:.12g}, after other words or in another form"

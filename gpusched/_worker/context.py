@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, SupportsFloat, SupportsInt
 
 from gpusched._model.assignment import assignment
+from gpusched._worker import logged
 
 REPORT_PIPE = "GPUSCHED_REPORT_PIPE"
 
@@ -65,6 +66,7 @@ def report(value: SupportsFloat, step: SupportsInt) -> None:
         from gpusched._worker.client import Client
 
         Client(given.address).post(Report(int(step), as_float(value)))
+        logged.publish(logged.REPORT, {logged.REPORT: value}, step)
 
 
 def _write_line(pipe: str, line: str) -> None:
@@ -77,7 +79,7 @@ def _write_line(pipe: str, line: str) -> None:
 
 
 def log(step: SupportsInt, **metrics: SupportsFloat) -> None:
-    """Record further metrics at a step. They take no part in pruning."""
+    """Record further metrics at a step. `--metric` and `--early-stop` can name one."""
     if (given := assignment()) and given.address:
         from gpusched._model.messages import Log
         from gpusched._worker.client import Client
@@ -89,6 +91,7 @@ def log(step: SupportsInt, **metrics: SupportsFloat) -> None:
             except (TypeError, ValueError):
                 raise TypeError(f"gpusched.log takes numbers, but {name} is {value!r}") from None
         Client(given.address).post(Log(int(step), numbers))
+        logged.publish(logged.LOG, numbers, step)
 
 
 def atomic_checkpoint(name: str) -> AbstractContextManager[Path]:

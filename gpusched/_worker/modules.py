@@ -7,7 +7,6 @@ import sys
 from contextlib import suppress
 from functools import cache
 
-from gpusched._worker.patches import on_import as on_import
 from gpusched._worker.sources import is_installed_file
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep

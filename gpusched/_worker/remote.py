@@ -15,6 +15,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial
 
 from gpusched._model.messages import Report
+from gpusched._worker import logged
 from gpusched._worker.client import Client
 from gpusched._worker.pickling import unwrap_scalars
 
@@ -197,6 +198,7 @@ class Trial(optuna.Trial):
 
     def report(self, value: float, step: int) -> None:
         super().report(unwrap_scalars(value), step)
+        logged.publish(logged.REPORT, {logged.REPORT: value}, step)
 
     def should_prune(self) -> bool:
         return bool(self.ask_pruner())

@@ -1,17 +1,12 @@
 """Output in the formats of real tools, and what `--metric` must make of it.
 
 Each row has the metric, the output and the outcome: the value; a list, for the whole curve;
-Warned(value); REFUSED, where the trial fails and the line is quoted; or ABSENT.
+REFUSED, where the trial fails and the line is quoted; or ABSENT.
 """
 
 from math import inf, nan
-from typing import NamedTuple
 
 REFUSED, ABSENT = "refused", "absent"
-
-
-class Warned(NamedTuple):
-    value: float
 
 
 def keras(*accuracies):
@@ -90,7 +85,7 @@ TOOLS = [
     ("loss", "".join(tqdm("a", 10 * n, f", loss={v}") for n, v in enumerate("2211")), [2, 1]),
     ("loss", "\n".join(tqdm(f"Epoch {n}", 100, ", loss=0.5") for n in range(3)), [0.5] * 3),
     ("loss", tqdm("a", 100, ", loss=1e+3, lr=1e-5"), 1000),
-    ("loss", tqdm("a", 100, ", loss=0.123")[:-3], Warned(0.1)),
+    ("loss", tqdm("a", 100, ", loss=0.123")[:-3], REFUSED),
     ("loss", tqdm("loss", 45), ABSENT),
     ("loss", tqdm("loss: 0.25", 45), 0.25),
     ("loss", "loss:  45%|####5     | 45/100 [00:01<00:01, 44.0it/s]", ABSENT),
@@ -120,7 +115,7 @@ TOOLS = [
     ("metrics/mAP50(B)", "{'metrics/mAP50(B)': np.float64(0.605), 'fitness': 0.46}", 0.605),
     ("loss", FAIRSEQ.format("valid", 4.2), 4.2),
     ("ppl", FAIRSEQ.format("valid", 4.2), 8.57),
-    ("loss", FAIRSEQ.format("valid", 4.2) + "\n" + FAIRSEQ.format("train", 3.9), Warned(3.9)),
+    ("loss", FAIRSEQ.format("valid", 4.2) + "\n" + FAIRSEQ.format("train", 3.9), REFUSED),
     ("loss", "INFO | train_inner | epoch 001:    100 / 1101 loss=8.1, nll_loss=7.9, wps=1", 8.1),
     ("valid_loss", 'INFO | valid | {"epoch": 1, "valid_loss": "4.2", "valid_ppl": "18.4"}', 4.2),
     ("val loss", NANOGPT, 2.0),
@@ -129,7 +124,7 @@ TOOLS = [
     ("loss", NANOGPT.splitlines()[0], REFUSED),
     ("mfu", NANOGPT, 3.41),
     ("parameters", "number of parameters: 10.65M", REFUSED),
-    ("iteration will be", "tokens per iteration will be: 16,384", Warned(16384)),
+    ("iteration will be", "tokens per iteration will be: 16,384", REFUSED),
     ("ep_rew_mean", SB3, -1200),
     ("loss", SB3 + "\n" + SB3, [4.2, 4.2]),
     ("episode_reward", "Eval num_timesteps=500, episode_reward=-120.50 +/- 3.20", -120.5),
@@ -152,16 +147,16 @@ NUMBERS = [
         for text, value in {
             "3e-1": 0.3, "-.5": -0.5, "+2.": 2, "93.5.": 93.5, "1E+3": 1000, "0.3...": 0.3,
             "\u22120.3": -0.3, "\u20130.3": -0.3, "1e\u22123": 0.001, "-inf": -inf, "NaN": nan,
-            "1,234.5": 1234.5, "1,234,567": 1234567, "1,234": Warned(1234), "93.5%": 93.5,
+            "1,234.5": 1234.5, "1,234,567": 1234567, "1,234": REFUSED, "93.5%": 93.5,
             "93%|y: 3": 93, "3ms": 3, "3 ms": 3, "0.3 ± 0.1": 0.3, "0.3±0.1": 0.3,
             "0.9 (90.0%)": 0.9, "90.5 (905/1000)": 90.5, "0.3, 12.5 it/s": 0.3, "0.3,y=4": 0.3,
             "0.3 - 2024-05-01 10:00": 0.3, "3, 100 samples": 3, "0.3 / y: 0.4": 0.3,
             "0.3 s: 4": 0.3, "tensor(0.3, device='cuda:0')": 0.3, "tensor([0.3])": 0.3,
             "np.float64(0.3)": 0.3, "Array(0.3, dtype=float32)": 0.3, "[0.3]": 0.3, '"0.3"': 0.3,
             "tf.Tensor(0.3, shape=(), dtype=float32)": 0.3, "tensor(1., grad_fn=<Neg>)": 1,
-            "<tf.Tensor: shape=(), dtype=float32, numpy=0.3>": 0.3, "Focal(2.0)": Warned(2),
-            "0.5 (+0.02)": 0.5, "0.5 | 12.3s": 0.5, "1, 2: 3": 1, "0.3 k=5": 0.3, "5m": Warned(5),
-            "1.2G": Warned(1.2), "0.5x: 0.3": Warned(0.5), "info": ABSENT, "\n4": ABSENT,
+            "<tf.Tensor: shape=(), dtype=float32, numpy=0.3>": 0.3, "Focal(2.0)": REFUSED,
+            "0.5 (+0.02)": 0.5, "0.5 | 12.3s": 0.5, "1, 2: 3": 1, "0.3 k=5": 0.3, "5m": 5,
+            "1.2G": 1.2, "0.5x: 0.3": REFUSED, "info": ABSENT, "\n4": ABSENT,
         }.items()
     ),
     *(
@@ -182,13 +177,18 @@ NUMBERS = [
             "[0.9, 0.5, 0.3]", "[0.9 0.5]", "tensor([0.9, 0.5])", "[tensor(0.9), tensor(0.5)]",
             "[0.9,\n 0.5]", "[[0.9], [0.5]]", "None", "N/A",
         ]
-        for row in [("x", f"{{'x': {text}}}", REFUSED), ("x", f"x: 7\nx: {text}", Warned(7))]
+        for row in [("x", f"{{'x': {text}}}", REFUSED), ("x", f"x: 7\nx: {text}", REFUSED)]
     ),
-    ("x", "x: 7\nt.py:9: UserWarning: slow\n  x = 0.5 * a + b", Warned(7)),
-    ("x", "x: 7\nt.py:9: UserWarning: slow\n  x = 1 - dice(a)", Warned(7)),
+    ("x", "x: 7\nt.py:9: UserWarning: slow\n  x = 0.5 * a + b", 7),
+    ("x", "x: 7\nt.py:9: UserWarning: slow\n  x = 1 - dice(a)", 7),
+    *(("x", f"x: 7\nx: {text}", REFUSED) for text in ["diverged", "failed.", "--", "?", "<NA>"]),
+    ("x", "x=mse\nx=7\nx=mse, x=5", [7, 5]),
+    ("x", "x: 7\nt.py:9: UserWarning: slow\n  x = y\n  f(x=x)", 7),
     ("x", "x: 1 - lr: 3", 1),
-    ("x", "x: 950ms\nx: 1.2s", Warned(1.2)),
-    ("x", "x: 0.9\nx: 91%", Warned(91)),
+    ("x", "x: 900ms\nx: 2s\nx: 3s", REFUSED),
+    ("x", "x: 2 seconds\nx: 1 second", [2, 1]),
+    ("x", "x: 950ms\nx: 1.2s", REFUSED),
+    ("x", "x: 0.9\nx: 91%", REFUSED),
 ]  # fmt: skip
 
 NAMES = [
@@ -198,26 +198,32 @@ NAMES = [
     ("loss", "loss: 0.3  Best:  loss: 0.2", 0.3),
     ("loss", "loss: 0.3 (min loss: 0.2)", 0.3),
     ("loss", "loss: 0.4\n12 min loss: 0.3", [0.4, 0.3]),
-    ("Acc", "Best val Acc: 0.95", Warned(0.95)),
+    ("Acc", "Best val Acc: 0.95", 0.95),
     ("Acc", "Top-1 Acc: 70.1, Top-5 Acc: 90.2", REFUSED),
-    ("Acc", "train Loss: 0.5 Acc: 0.7\nval Loss: 0.6 Acc: 0.8", Warned(0.8)),
+    ("Acc", "train Loss: 0.5 Acc: 0.7\nval Loss: 0.6 Acc: 0.8", REFUSED),
     ("loss", "val loss: 0.3, train loss: 0.1", REFUSED),
-    ("loss", "val loss: 0.3\ntrain loss: 0.1", Warned(0.1)),
-    ("loss", "[val] loss=0.3\n[train] loss=0.1", Warned(0.1)),
+    ("loss", "val loss: 0.3\ntrain loss: 0.1", REFUSED),
+    ("loss", "train loss: 0.2\nval loss: 0.4\ntrain loss: 0.1\nval loss: 0.3", REFUSED),
+    ("loss", "val loss: 0.3\ntrain loss: 0.1\ntrain loss: 0.05", REFUSED),
+    ("loss", "val loss: 0.3\ntrain loss: 0.1\nloss: 0.2", 0.2),
+    ("loss", "val loss 0.3\ntrain loss: 0.1", REFUSED),
+    ("loss", "loss 0.3\nbest loss: 0.1", REFUSED),
+    ("loss", "loss=0.31234\nResult loss=0.31\nwandb: loss 0.312", 0.31),
+    ("loss", "[val] loss=0.3\n[train] loss=0.1", REFUSED),
     ("loss", "train: loss=0.1 | val: loss=0.3", REFUSED),
     ("loss", "loss: 0.3, avg loss: 0.4, aux loss: 0.1", 0.3),
-    ("loss", "loss: 0.3\navg loss: 0.4", Warned(0.3)),
-    ("loss", "loss: 0.3\naux loss: 0.1", Warned(0.1)),
+    ("loss", "loss: 0.3\navg loss: 0.4", REFUSED),
+    ("loss", "loss: 0.3\naux loss: 0.1", REFUSED),
     ("loss", "INFO loss: 0.5\nepoch2 loss: 0.4\nFinal loss: 0.3", [0.5, 0.4, 0.3]),
-    ("loss", "loss = -.5, next; loss=+2.", Warned(2)),
-    ("loss", "loss=0.4\nBest epoch 3: loss=0.2", Warned(0.2)),
+    ("loss", "loss = -.5, next; loss=+2.", REFUSED),
+    ("loss", "loss=0.4\nBest epoch 3: loss=0.2", REFUSED),
     ("loss", "best_loss=1 loss_ema=2 test/loss=3 --loss=4 loss/val=5 loss (val): 6", ABSENT),
     ("val_loss", "val_loss=0.4\nTraining done, val_loss=0.3", [0.4, 0.3]),
     ("val_loss", '{"val_loss": 1, "best": {"val_loss": 2}}', 1),
     ("val_loss", '{"val_loss": [0.9, 0.5, 0.3]}', REFUSED),
-    ("val_loss", '{"val_loss": 1}\n{"val_loss": null}', Warned(1)),
+    ("val_loss", '{"val_loss": 1}\n{"val_loss": null}', REFUSED),
     ("val.loss", '{"train": {"loss": 1}, "val": {"loss": 2}}', 2),
-    ("loss", '{"mode": "val", "loss": 2}\n{"mode": "train", "loss": 1}', Warned(1)),
+    ("loss", '{"mode": "val", "loss": 2}\n{"mode": "train", "loss": 1}', REFUSED),
     ("損失", "損失: 0.3", 0.3),
 ]
 
@@ -227,7 +233,7 @@ BARE_AND_TABLES = [
     ("loss", "| loss | 4.2 | ppl | 18.1 |", 4.2),
     ("loss", "epoch 1 loss 4 acc 0.9\nepoch 2 loss 3 acc 0.9", [4, 3]),
     ("loss", "loss 5\nloss 4\nloss: 0.3", [0.3]),
-    ("loss", "loss: 0.3\nloss 5", Warned(0.3)),
+    ("loss", "loss: 0.3\nloss 5", REFUSED),
     ("loss", "computing the loss 3 times\nloss 1: 0.3", ABSENT),
     ("accuracy", "accuracy (10 classes) follows", ABSENT),
     ("acc", "0.9 acc 0.3 loss", REFUSED),
@@ -253,28 +259,29 @@ REDRAWN = [
 
 PATTERNS = [
     (r"is ([\d.]+)", "Accuracy is 93.5.", 93.5),
-    (r"is ([\d.]+)", "it is 1.5e-1", Warned(0.15)),
+    (r"is ([\d.]+)", "it is 1.5e-1", 0.15),
     (r"is ([\d.]+),", "it is 1.5e-1, good", 0.15),
     (r"is ([\d.]+)", "it is 0.5\nit is -0.3", [0.5, -0.3]),
     (r"is ([\d.]+)", "it is 0.5\nit is nan", nan),
-    (r"is ([\d.]+)", "it is 1,234.5", Warned(1234.5)),
-    (r"is ([\d.]+)", "it is 1.2k", Warned(1.2)),
-    (r"is ([\d.]+)", "it is 0,35", Warned(0)),
+    (r"is ([\d.]+)", "it is 1,234.5", 1234.5),
+    (r"is ([\d.]+)", "it is 1.2k", REFUSED),
+    (r"is ([\d.]+)", "it is 0,35", REFUSED),
     (r"is ([\d.]+)k", "it is 1.2k", 1.2),
     (r"is (\d+)/", "it is 98/100", 98),
-    (r"is (\d+)", "it is 93.5", Warned(93.5)),
-    (r"is\D+([\d.]+)", "it is \u22120.3", Warned(-0.3)),
-    (r"is.*([\d.]+)", "it is 0.35", Warned(0.35)),
-    (r"([\d.]+) nats", "1.5e-1 nats", Warned(0.15)),
-    (r"([\d.]+) nats", "0,35 nats", Warned(35)),
+    (r"is (\d+)", "it is 93.5", 93.5),
+    (r"is\D+([\d.]+)", "it is \u22120.3", -0.3),
+    (r"is.*([\d.]+)", "it is 0.35", 0.35),
+    (r"([\d.]+) nats", "1.5e-1 nats", 0.15),
+    (r"([\d.]+) nats", "0,35 nats", REFUSED),
+    (r"is ([\d.]+)", "it is 900ms\nit is 2s", REFUSED),
     (r"is -([\d.]+)", "it is -0.3", 0.3),
     (r"loss-([\d.]+)", "loss-0.3", 0.3),
     (r"^\d+,(\d+),", "3,125,0.5", 125),
-    (r"^\d+,([\d.]+)", "3,0.35,0.9", Warned(0.35)),
+    (r"^\d+,([\d.]+)", "3,0.35,0.9", REFUSED),
     (r"is (\S+)", "it is 1.5e-1\nit is -0.3\nit is 1,234.5", [0.15, -0.3, 1234.5]),
-    (r"is (\S+)", "it is 0.5\nit is 0,35", Warned(0.5)),
+    (r"is (\S+)", "it is 0.5\nit is 0,35", REFUSED),
     (r"is (\S+)", "it is 0,35", REFUSED),
-    (r"loss: (\S+)", "val loss: 0.3, train loss: 0.1", Warned(0.1)),
+    (r"loss: (\S+)", "val loss: 0.3, train loss: 0.1", REFUSED),
     (r"mAP50-95: ([\d.]+)", "mAP50-95: 100%|████| 4/4", ABSENT),
 ]
 

@@ -16,12 +16,11 @@ import psutil
 
 from gpusched._features.commands.companions import is_companion, is_known_companion
 from gpusched._features.commands.crashes.python_exit import is_in_background
-from gpusched._metrics import logged
 from gpusched._model.assignment import assignment
 from gpusched._model.outcome import STOP_SIGNALS
 from gpusched._model.text import known_secrets, shorten
 from gpusched._record.saved_files import freeze_between_saves
-from gpusched._worker import process_tree
+from gpusched._worker import logged, process_tree
 from gpusched._worker.client import Suspended, remark
 from gpusched._worker.context import REPORT_PIPE
 from gpusched._worker.process_tree import DUMP_SIGNAL

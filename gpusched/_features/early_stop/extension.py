@@ -19,15 +19,14 @@ from types import FrameType
 import optuna
 import psutil
 
-from gpusched._features.early_stop import stored, unwinding
+from gpusched._features.early_stop import stored
 from gpusched._features.early_stop.follower import Follower
 from gpusched._features.early_stop.unwinding import STOP_SIGNAL
-from gpusched._metrics import libraries, logged, progress
+from gpusched._metrics import progress
 from gpusched._metrics.scanning import LONGEST_LINE, Lines
 from gpusched._model.assignment import FOLLOWER, SUSPENDABLE, Assignment, assignment
 from gpusched._model.errors import one_line
-from gpusched._worker import process_tree, remote
-from gpusched._worker.children.environment import watch_in_children
+from gpusched._worker import logged, patches, process_tree, remote
 from gpusched._worker.client import remark
 
 _LOOK_EVERY = 0.02
@@ -39,14 +38,15 @@ class StoppedEarly(BaseException):
 
 
 @dataclass(frozen=True)
-class Stopper:
+class EarlyStopping:
+    """The extension of a run with `--early-stop`."""
+
     name: str | None  # None to go by `trial.report`
     is_command: bool
 
     @contextmanager
     def around(self, trial: optuna.Trial) -> Iterator[None]:
-        libraries.watch()  # in every rank: reading a metric may be a collective operation
-        watch_in_children(libraries.__name__)
+        patches.enable("metrics")  # Every rank does, since reading a metric may involve them all.
         given = assignment()
         if not (given and given.address) or os.environ.get(FOLLOWER):
             yield
@@ -74,7 +74,7 @@ class Stopper:
 
 
 def _verdict_on(trial: optuna.Trial) -> str:
-    return str(remote.stored_trial(trial).system_attrs.get(stored.VERDICT, ""))
+    return str(remote.stored_trial(trial).system_attrs.get(stored.VERDICT) or "")
 
 
 def _report_curve(trial: optuna.Trial, follower: Follower) -> None:
@@ -94,21 +94,19 @@ def _receiving(listener: Callable[[logged.Value], None]) -> Iterator[None]:
 
 
 class _Command:
-    """The command's `Progress` reads its output and its pipe, and passes them on."""
+    """The command's `Progress` gives its output and its values to the follower's stream."""
 
     has_raised = False
 
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
-        self.on_value: Callable[[logged.Value], None] = follower.on_value
-        self.on_output: Callable[[bytes], None] = follower.on_output
+        self.stream = follower.stream
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        watch_in_children(unwinding.__name__)
+        patches.enable_in_children("unwinding")
         progress.stoppers.append(self)
-        with _receiving(self.on_value):
-            yield
+        yield
 
     def values_since_verdict(self) -> int | None:
         return self._follower.values_since_verdict if self._follower.has_verdict else None
@@ -185,7 +183,7 @@ class _Objective:
             written = write(text)
             if os.getpid() == self._pid and not self._over.is_set():
                 before = self._progress()
-                self._follower.on_output(text.encode(errors="replace"), in_process=True)
+                self._follower.stream.put_output(text.encode(errors="replace"), in_process=True)
                 self._stop_after(before)
             return written
 
@@ -193,7 +191,7 @@ class _Objective:
 
     def _on_value(self, value: logged.Value) -> None:
         before = self._progress()
-        self._follower.on_value(value)
+        self._follower.stream.put(value)
         if before == (False, 0) and self._follower.has_verdict and value.source == logged.REPORT:
             with suppress(Exception):
                 if self._script_asks():  # so it has its own way to stop, and one step to take it
@@ -229,7 +227,7 @@ class _Objective:
                     with suppress(ValueError):
                         self._on_value(logged.parse(line.removeprefix(logged.WORD)))
             before = self._progress()
-            self._follower.on_output(log.read(LONGEST_LINE))
+            self._follower.stream.put_output(log.read(LONGEST_LINE))
             self._stop_after(before)
             if is_last:
                 return

@@ -8,6 +8,9 @@ from gpusched._model.events import Notice
 from gpusched._record.eventlog import EventReader
 from gpusched._record.recorder import Recorder
 
+# A longer event log is not read, so that the estimate takes no noticeable part of the run.
+_BYTES_AT_LEAST, _BYTES_PER_SECOND = 2**20, 2**14
+
 
 class SavingsHint(Hook):
     def __init__(self, recorder: Recorder, disk_thread: SerialThread) -> None:
@@ -15,23 +18,17 @@ class SavingsHint(Hook):
 
     async def after_run(self) -> None:
         run = self._recorder.summary
-        if not (best := run.own_best) or len(run.trials) < 2:
-            return
-        has_curve = best.step is not None or best.metrics or self._has_printed(best.number)
-        is_curve = run.calls[-1].started.pruner != "WilcoxonPruner"
-        if has_curve and is_curve and not run.is_queue:
+        has_curve = (best := run.own_best) and (best.step is not None or best.metrics)
+        if has_curve and run.kind == "search" and run.calls[-1].started.pruner != "WilcoxonPruner":
             await self._disk_thread.call(self._write)
-
-    def _has_printed(self, number: int) -> bool:
-        with suppress(OSError):
-            return self._recorder.folder.output(number).stat().st_size > 0
-        return False
 
     def _write(self) -> None:
         from gpusched._features.early_stop.savings import savings_line
 
         recorder = self._recorder
-        with suppress(OSError):  # the run itself tells of a log that it cannot use
-            events = EventReader(recorder.log_path).read()
-            if line := savings_line(recorder.summary, events, recorder.folder):
+        with suppress(OSError):  # The run itself tells of a log that it cannot use.
+            room = _BYTES_AT_LEAST + _BYTES_PER_SECOND * recorder.summary.calls[-1].elapsed
+            if recorder.log_path.stat().st_size > room:
+                return
+            if line := savings_line(recorder.summary, EventReader(recorder.log_path).read()):
                 recorder.write(Notice(line, printed=True, closing=True))

@@ -6,7 +6,9 @@ import optuna
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from gpusched._features.early_stop.rule import Curve, Verdict, judge
+from gpusched._features.early_stop.decision import decide
+from gpusched._features.early_stop.direction import find_direction
+from gpusched._features.early_stop.history import History, points_of
 
 # A failed trial sets no standard, and an interrupted one runs again under a new number.
 RIVAL_STATES = (TrialState.RUNNING, TrialState.COMPLETE, TrialState.PRUNED)
@@ -16,42 +18,45 @@ class EarlyStopPruner(optuna.pruners.BasePruner):
     """Prunes a trial that too many others are ahead of, from the first trials on.
 
     It compares with running trials too, and needs no number of steps. `direction` is that of the
-    reported values, if it is not the study's.
+    reported values. Without it, the pruner finds it from the trials.
     """
+
+    _metric_name: str | None = None
 
     def __init__(self, direction: Literal["minimize", "maximize"] | None = None) -> None:
         if direction not in (None, "minimize", "maximize"):
             raise ValueError(f"direction={direction!r} is neither 'minimize' nor 'maximize'.")
         self._direction = direction
-        self._finished: dict[object, Curve] = {}
+        self._histories: dict[object, History] = {}
 
     def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
-        return self._verdict(trial, study.get_trials(False, RIVAL_STATES), study) is not None
+        if not trial.intermediate_values:
+            return False
+        own, objective = reported_history(trial), sign_of(study)
+        others = (t for t in study.get_trials(False, RIVAL_STATES) if t.number != trial.number)
+        rivals = [self._history_of(other) for other in others if other.intermediate_values]
+        sign = {"minimize": 1, "maximize": -1}.get(self._direction or "")
+        sign = sign or find_direction([own, *rivals], objective, self._metric_name)
+        return decide(own, rivals, sign, objective) is not None
 
-    def _verdict(
-        self, trial: FrozenTrial, trials: list[FrozenTrial], study: optuna.Study
-    ) -> Verdict | None:
-        sign, rivals = self._sign(study), []
-        for other in trials:
-            if other.intermediate_values and other.number != trial.number:
-                key = other.number, other.datetime_start  # a pruner may serve several studies
-                rivals.append(curve := self._finished.get(key) or reported_curve(other, sign))
-                if other.state != TrialState.RUNNING:
-                    self._finished[key] = curve
-        return judge(reported_curve(trial, sign), rivals) if trial.intermediate_values else None
-
-    def _sign(self, study: optuna.Study) -> int:
-        if self._direction:
-            return -1 if self._direction == "maximize" else 1
-        return -1 if study.direction == StudyDirection.MAXIMIZE else 1
+    def _history_of(self, trial: FrozenTrial) -> History:
+        if trial.state == TrialState.RUNNING:
+            return reported_history(trial)
+        key = trial.number, trial.datetime_start  # A pruner may serve several studies.
+        if key not in self._histories:
+            self._histories[key] = reported_history(trial)
+        return self._histories[key]
 
 
-def empty_curve(trial: FrozenTrial) -> Curve:
-    return Curve(trial.number, trial.state == TrialState.COMPLETE, trial.state == TrialState.PRUNED)
+def sign_of(study: optuna.Study) -> int:
+    """The sign that makes the objective a loss."""
+    return -1 if study.direction == StudyDirection.MAXIMIZE else 1
 
 
-def reported_curve(trial: FrozenTrial, sign: int) -> Curve:
-    curve = empty_curve(trial)
-    for count, (step, value) in enumerate(sorted(trial.intermediate_values.items()), 1):
-        curve.add(count, step, sign * value)
-    return curve
+def result_of(trial: FrozenTrial) -> float | None:
+    return trial.value if trial.state == TrialState.COMPLETE else None
+
+
+def reported_history(trial: FrozenTrial) -> History:
+    points = points_of(sorted(trial.intermediate_values.items()))
+    return History(trial.number, points, result_of(trial), trial.state == TrialState.PRUNED)

@@ -1,4 +1,4 @@
-"""Which trials to stop. Pure, and free of Optuna."""
+"""Judges one learning curve by those of the other trials."""
 
 import math
 from bisect import bisect_right
@@ -38,11 +38,13 @@ class Curve:
 class Verdict:
     """Why a trial is stopped. If none is ahead, it has diverged."""
 
+    value: float
     ahead: int = 0
     rivals: int = 0
-    leader: int = -1  # the trial that was furthest ahead, with its step and loss there
-    step: int = 0
-    loss: float = math.nan
+    leader: int = -1  # the trial that was furthest ahead, with its value and step there
+    leaders_value: float = math.nan
+    leaders_step: int = 0
+    fits: int = 0  # if any, the values are means over so many fits
 
 
 def next_count(count: int) -> int:
@@ -50,25 +52,41 @@ def next_count(count: int) -> int:
     return count + 1 + count // _EVERY_VALUE_UP_TO
 
 
-def judge(own: Curve, rivals: Sequence[Curve]) -> Verdict | None:
-    """None if the trial may go on. No curve is empty."""
-    count, step = own.counts[-1], own.steps[-1]
+def judge(own: Curve, rivals: Sequence[Curve], sign: int = 1) -> Verdict | None:
+    """None if the trial may go on. No curve is empty. `sign` makes a loss a value again."""
+    count, step, value = own.counts[-1], own.steps[-1], sign * own.losses[-1]
     if own.has_diverged:
-        return Verdict()
+        return Verdict(value)
     if not _is_time(count, step, rivals) or _holds_record(own, rivals):
         return None
     loss, ahead = _projected(own), []
     for rival in rivals:
         if rival.losses[-1] < loss:  # one that has since fallen back sets no standard
-            # By step and by count, so that neither a larger batch nor rarer values are a handicap.
-            place = min(bisect_right(rival.steps, step), bisect_right(rival.counts, count)) - 1
+            place = _same_place(rival, count, step)
             if place >= 0 and rival.losses[place] < loss:
                 ahead.append((rival.losses[place], rival.number, rival.steps[place]))
     places = 1 if loss == math.inf else (len(rivals) + 1) / (REDUCTION * count)
     if not ahead or len(ahead) < places:
         return None
     lowest, leader, at_step = min(ahead)
-    return Verdict(len(ahead), len(rivals), leader, at_step, lowest)
+    return Verdict(value, len(ahead), len(rivals), leader, sign * lowest, at_step)
+
+
+def is_among_leaders(own: Curve, rivals: Sequence[Curve]) -> bool:
+    """Whether its latest loss is the best of the trials not stopped, or would pass at its step."""
+    count, step, loss = own.counts[-1], own.steps[-1], own.losses[-1]
+    if loss == math.inf:
+        return False
+    if not any(rival.losses[-1] < loss and not rival.is_stopped for rival in rivals):
+        return True
+    places = ((rival, _same_place(rival, count, step)) for rival in rivals)
+    ahead = sum(place >= 0 and rival.losses[place] < loss for rival, place in places)
+    return ahead < (len(rivals) + 1) / (REDUCTION * count)
+
+
+def _same_place(rival: Curve, count: int, step: int) -> int:
+    """By step and by count, so that neither a larger batch nor rarer values are a handicap."""
+    return min(bisect_right(rival.steps, step), bisect_right(rival.counts, count)) - 1
 
 
 def _is_time(count: int, step: int, rivals: Sequence[Curve]) -> bool:

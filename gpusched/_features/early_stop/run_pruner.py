@@ -1,93 +1,134 @@
 """The pruner of a run with `--early-stop`: it finds the curves, and says why it stops a trial."""
 
-from collections.abc import Iterator
+import copy
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from gpusched._features.early_stop import stored
-from gpusched._features.early_stop.pruner import RIVAL_STATES, empty_curve, reported_curve
-from gpusched._features.early_stop.rule import Curve, Verdict, judge
-from gpusched._metrics.logged import REPORT
+from gpusched._features.early_stop.decision import decide
+from gpusched._features.early_stop.direction import find_direction
+from gpusched._features.early_stop.history import History, points_of
+from gpusched._features.early_stop.pruner import RIVAL_STATES, result_of
+from gpusched._features.early_stop.rule import Verdict
+from gpusched._metrics.choosing import curve_source, preference
 from gpusched._model.units import counted
 from gpusched._study import compat
+from gpusched._worker.logged import REPORT
 
 
 @dataclass(frozen=True)
-class _Curves:
-    by_source: dict[str, Curve]
+class _Histories:
+    """Those of one trial."""
+
+    by_source: dict[str, History]
     main: str | None
 
 
 class EarlyStop(optuna.pruners.BasePruner):
     """A run's opening line shows this name."""
 
-    def __init__(self, name: str | None, sign: int) -> None:
-        """Without a name it goes by `trial.report`. `sign` makes a value a loss."""
-        self._name, self._sign = name, sign
-        self.is_off = False
-        self._finished: dict[int, _Curves] = {}
+    def __init__(self, name: str | None, given: int | None, objective: int) -> None:
+        """Without a name it goes by `trial.report`. The signs make losses of values and results."""
+        self.name, self.given, self.objective = name, given, objective
+        self.sign = given  # the metric's direction, as last found
+        self.on_found: Callable[[int], None] = lambda sign: None
+        self._finished: dict[int, _Histories] = {}
 
     def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
         trials = {each.number: each for each in study.get_trials(False, RIVAL_STATES)}
-        latest = trials.pop(trial.number, trial)  # it has the latest attributes
-        if stored.VERDICT in latest.system_attrs:
+        latest = trials.get(trial.number, trial)  # It has the latest attributes.
+        if latest.system_attrs.get(stored.VERDICT):
             return True
-        own = self._curves_of(latest if self._name else trial)
+        own = self._histories_of(latest)
         others = [
-            self._curves_of(other)
+            self._histories_of(other)
             for other in trials.values()
-            if stored.UNPLACED not in other.system_attrs
+            if other is not latest and not other.system_attrs.get(stored.UNPLACED)
         ]
-        in_use = own.by_source.keys() & {curves.main for curves in (own, *others)}
-        if self.is_off or not in_use:
+        in_use = own.by_source.keys() & {each.main for each in (own, *others)}
+        if not in_use:
             return False
-        source = min(filter(None, in_use), key=stored.preference)
-        curve = own.by_source[source]
+        source = min(filter(None, in_use), key=preference)
+        if any(
+            t.system_attrs.get(stored.MIXED) == [self.name, source[:-1]] for t in trials.values()
+        ):
+            return False
         rivals = [
             other.by_source[source]
             for other in others
             if source in other.by_source and other.main in (source, None)
         ]
-        if verdict := judge(curve, rivals):
-            reason = self._reason(curve, verdict)
+        history = own.by_source[source]
+        if not self.given:
+            self._note_direction([history, *rivals])
+        if verdict := decide(history, rivals, self.sign, self.objective):
+            reason = self._reason(history, verdict)
             storage = compat.storage_of(study)
             storage.set_trial_system_attr(compat.trial_id(trial), stored.VERDICT, reason)
         return verdict is not None
 
-    def main_curves(self, trials: list[FrozenTrial]) -> Iterator[tuple[FrozenTrial, Curve]]:
-        for trial in trials:
-            if (curves := self._curves_of(trial)).main:
-                yield trial, curves.by_source[curves.main]
+    def _note_direction(self, trials: Sequence[History]) -> None:
+        before, self.sign = self.sign, find_direction(trials, self.objective, self.name)
+        if self.sign and self.sign != before:
+            self.on_found(self.sign)
 
-    def _curves_of(self, trial: FrozenTrial) -> _Curves:
+    def histories(self, trials: Sequence[FrozenTrial]) -> list[History]:
+        """Of each trial that has a curve, the one from its main source."""
+        return [each.by_source[each.main] for each in map(self._histories_of, trials) if each.main]
+
+    def for_sampler(self, trials: list[FrozenTrial]) -> list[FrozenTrial]:
+        """The trials, with the metric of stopped ones turned to the study's direction.
+
+        Samplers rank trials that were pruned at one step by their last values, as the objective's.
+        """
+        if self.sign != -self.objective:
+            return trials
+        return [_negated(trial) if self._ends_on_metric(trial) else trial for trial in trials]
+
+    def _ends_on_metric(self, trial: FrozenTrial) -> bool:
+        """Whether it is pruned, and its intermediate values are not another quantity's."""
+        if trial.state != TrialState.PRUNED or not (values := trial.intermediate_values):
+            return False
+        last, own = values[max(values)], self._histories_of(trial).by_source.values()
+        return not self.name or any(history.points[-1].value == last for history in own)
+
+    def _histories_of(self, trial: FrozenTrial) -> _Histories:
         if known := self._finished.get(trial.number):
             return known
-        by_source = {}
-        if self._name:
-            for source, points in stored.points_by_source(trial.system_attrs, self._name).items():
-                curve = by_source[source] = empty_curve(trial)
-                for count, step, value in points:
-                    curve.add(count, step, self._sign * value)
-        elif trial.intermediate_values:
-            by_source[REPORT] = reported_curve(trial, self._sign)
-        for curve in by_source.values():  # it may still be unwinding
-            curve.is_stopped |= not curve.is_complete and stored.VERDICT in trial.system_attrs
-        lengths = {source: len(curve.steps) for source, curve in by_source.items()}
-        curves = _Curves(by_source, stored.main_source(lengths))
+        attrs, result = trial.system_attrs, result_of(trial)
+        points = stored.points_by_source(attrs, self.name or stored.REPORTED)
+        if not (self.name or points) and trial.intermediate_values and trial.state.is_finished():
+            points[REPORT] = points_of(sorted(trial.intermediate_values.items()))
+        # One with a verdict may still be unwinding.
+        is_stopped = trial.state == TrialState.PRUNED or bool(attrs.get(stored.VERDICT))
+        facts = result, is_stopped and result is None, bool(attrs.get(stored.NAMES_FOLDS))
+        histories = _Histories(
+            {source: History(trial.number, own, *facts) for source, own in points.items()},
+            curve_source({source: len(own) for source, own in points.items()}),
+        )
         if trial.state != TrialState.RUNNING:
-            self._finished[trial.number] = curves
-        return curves
+            self._finished[trial.number] = histories
+        return histories
 
-    def _reason(self, curve: Curve, verdict: Verdict) -> str:
-        loss, what = curve.losses[-1], self._name or "the reported value"
-        value = "not finite" if loss == float("inf") else f"{self._sign * loss:.6g}"
-        head = f"stopped early at step {curve.steps[-1]}: {what} is {value}"
+    def _reason(self, history: History, verdict: Verdict) -> str:
+        value = f"{verdict.value:.6g}" if math.isfinite(verdict.value) else "not finite"
+        what = self.name or "the reported value"
+        head = f"stopped early at step {history.points[-1].step}: {what} is {value}"
         if not verdict.ahead:
             return f"{head} for the second time in a row, so the trial has diverged"
-        return (
-            f"{head}, against {self._sign * verdict.loss:.6g} of trial {verdict.leader} at step "
-            f"{verdict.step}; it is behind {verdict.ahead} of "
-            f"{counted(verdict.rivals, 'other trial')}"
-        )
+        leader = f"against {verdict.leaders_value:.6g} of trial {verdict.leader}"
+        rank = f"it is behind {verdict.ahead} of {counted(verdict.rivals, 'other trial')}"
+        if verdict.fits:
+            return f"{head} on average after {counted(verdict.fits, 'fit')}, {leader}; {rank}"
+        return f"{head}, {leader} at step {verdict.leaders_step}; {rank}"
+
+
+def _negated(trial: FrozenTrial) -> FrozenTrial:
+    negated = copy.copy(trial)
+    negated.intermediate_values = {step: -v for step, v in trial.intermediate_values.items()}
+    negated.values = trial.values and [-value for value in trial.values]
+    return negated

@@ -8,7 +8,7 @@ import signal
 STOP_SIGNAL = signal.SIGRTMIN + 8
 
 
-def watch() -> None:
+def handle_stop_signal() -> None:
     signal.signal(STOP_SIGNAL, _unwind)
 
 

@@ -1,7 +1,6 @@
 """In a trial's process: what the command gives to wandb becomes its metrics and its result."""
 
 import json
-import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,8 +9,8 @@ from operator import itemgetter
 
 from gpusched._metrics.progress import EVERY_VALUE_UP_TO, Progress, Unreadable
 from gpusched._metrics.reading import Metric
-from gpusched._metrics.scanning import Scanner
 from gpusched._worker.client import remark
+from gpusched._worker.logged import BEGINS, WANDB, Value
 
 _THINNING = 100  # beyond EVERY_VALUE_UP_TO values of a name, one in so many is recorded
 _MOST_NAMES = 10_000
@@ -33,7 +32,8 @@ class WandbListener:
         """`offline`: by gpusched's choice, not the user's."""
         self._progress, self._metrics, self._offline = progress, metrics, offline
         self._counts = Counter[str]()
-        self._results: dict[str, float | None] = {}
+        self._doubts: dict[str, str] = {}  # why a metric's latest value cannot count
+        self._error = ""  # of gpusched's patches, since the latest summary
         self._ranks: dict[str, int] = {}  # the lowest that has given each metric
         self._runs, self._run_of = Counter[int](), dict[str, int]()
         self._defined: dict[str, list[str]] = {}  # a disabled run's summaries, by pattern
@@ -44,6 +44,8 @@ class WandbListener:
         kind, rank, step, values = json.loads(line)
         if kind == "init":
             self._runs[rank] += 1
+            if rank == 0:
+                self._progress.stream.put(Value(WANDB, BEGINS, None, 0.0))
             if self._offline:
                 text = "wandb runs offline. WANDB_MODE=online sends the trials to your account."
                 remark(text, warning=False)
@@ -66,18 +68,21 @@ class WandbListener:
                 f"{group} in the sweep file, with `parameters:`."
             )
         elif kind == "error":
-            remark(f"Values given to wandb may be missing here: {', '.join(values)}")
+            self._error = f"values given to wandb may be missing: {', '.join(values)}"
+            remark(f"In a trial, {self._error}")
 
     def _on_log(self, rank: int, step: int, values: Values) -> None:
         for metric in self._metrics:
             if metric.name in values:
-                self._take(metric.name, values[metric.name], rank, is_step=True)
+                self._take(metric.name, values[metric.name], rank)
         numbers = {name: value for name, value in values.items() if value is not None}
         for name in numbers if self._defined else ():
             if any(name in (m.name, m.name.rpartition(".")[0]) for m in self._metrics):
                 self._history.setdefault(name, []).append(numbers[name])
         if rank == 0 and (due := {n: v for n, v in numbers.items() if self._is_due(n)}):
             self._progress.log(step, due)
+        for name, value in numbers.items() if rank == 0 else ():
+            self._progress.stream.put(Value(WANDB, name, step, value))
 
     def _is_due(self, name: str) -> bool:
         """By count and not by time, so that all trials keep the same values."""
@@ -87,6 +92,7 @@ class WandbListener:
         return self._counts[name] <= EVERY_VALUE_UP_TO or self._counts[name] % _THINNING == 0
 
     def _on_summary(self, rank: int, values: Values) -> None:
+        self._error = ""
         for name, history in self._history.items():
             kinds = next((k for p, k in self._defined.items() if fnmatchcase(name, p)), [])
             known = [kind for kind in kinds if kind in _STATISTICS]
@@ -99,24 +105,27 @@ class WandbListener:
             own = (metric.name, *(f"{metric.name}.{kind}" for kind in _STATISTICS))
             found = [name for name in own if name in values]
             if metric.name in values or len(found) == 1:
-                self._take(metric.name, values[found[0]], rank, is_step=False)
+                self._take(metric.name, values[found[0]], rank)
             elif found:
-                remark(
-                    f"The summary has {' and '.join(found)}, so the result is the last value of "
-                    f"{metric.name}. To use one of those, name it as the metric."
+                self._doubts[metric.name] = (
+                    f"{metric.name} is ambiguous: wandb's summary has {' and '.join(found)}; "
+                    "choose one of those as the metric"
                 )
 
-    def _take(self, name: str, value: float | None, rank: int, is_step: bool) -> None:
+    def _take(self, name: str, value: float | None, rank: int) -> None:
         if rank > self._ranks.setdefault(name, rank):
             return
-        self._ranks[name], self._results[name] = rank, value
+        self._ranks[name] = rank
         if self._run_of.setdefault(name, self._runs[rank]) < self._runs[rank]:
             remark(
                 f"One trial gave {name} in several wandb runs, and the last counts. For their "
                 "mean, log it under a name of its own, and make that the metric."
             )
-        if value is not None:
-            self._progress.on_logged(name, value, is_step and rank == 0)
+        if value is None:
+            self._doubts[name] = f"the last {name} given to wandb is not one number"
+        else:
+            self._doubts.pop(name, None)
+            self._progress.settled[name] = value
 
     def names_seen(self) -> list[str]:
         return list(self._counts)
@@ -134,21 +143,7 @@ class WandbListener:
                 "those that it prints. The command must keep what is in PYTHONPATH, as in "
                 "PYTHONPATH=src:$PYTHONPATH, and start Python without -I, -E or -S."
             )
-        for metric in (m for m in self._metrics if m.name in self._results):
-            if (value := self._results[metric.name]) is None:
-                raise Unreadable(f"the last {metric.name} given to wandb is not one number")
-            self._compare_with_printed(metric, value)
-
-    def _compare_with_printed(self, metric: Metric, value: float) -> None:
-        own = (line for line in self._progress.last_lines(100) if not line.startswith("wandb:"))
-        scanner = Scanner(metric)
-        list(scanner.scan("\n".join([*own, ""]).encode()))
-        list(scanner.finish())
-        printed = scanner.result and scanner.result.reading.printed.value
-        if printed and not math.isclose(printed, value, rel_tol=0.01, abs_tol=0.005):
-            remark(
-                f"The result is the {metric.name} that wandb has, {value:.6g}, and not the "
-                f"{printed:.6g} printed last. For the printed one, give --metric a regular "
-                "expression.",
-                topic=f"printed {metric.name}",
-            )
+        for doubt in self._doubts.values():
+            raise Unreadable(doubt)
+        if self._error and self._ranks:
+            raise Unreadable(self._error)

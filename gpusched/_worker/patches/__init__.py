@@ -34,9 +34,6 @@ def enable_here(group: str) -> None:
     if group in _enabled or _is_off():
         return
     _enabled.add(group)
-    if "." in group:  # a module with a watch() function that has no row yet
-        _patch_with(f"{group[len('gpusched.') :]}:watch")(None)
-        return
     for library, function in PATCHES[group].items():
         if library == AT_START:
             _patch_with(function)(None)

@@ -10,6 +10,7 @@ AT_START = ""  # in place of a module: the function is called at once, without a
 
 _FOLDERS = "_features.trackers.folders"
 _LIGHTNING = "_features.trackers.lightning"
+_METRICS = "_metrics.libraries"
 _MLFLOW = "_features.trackers.mlflow_setup"
 
 PATCHES = {
@@ -46,6 +47,18 @@ PATCHES = {
         "mlflow.store.model_registry.sqlalchemy_store": f"{_MLFLOW}:open_databases_in_turn",
         "mlflow.tracking.client": "_features.trackers.open_runs:note_runs",
     },
+    # A trial with `--early-stop`, and a command whose `--metric` is a name.
+    "metrics": {
+        "lightning.pytorch.trainer.call": f"{_METRICS}:watch_lightning",
+        "pytorch_lightning.trainer.call": f"{_METRICS}:watch_lightning",
+        "keras": f"{_METRICS}:watch_keras",
+        "tf_keras": f"{_METRICS}:watch_keras",
+        "transformers.trainer_callback": f"{_METRICS}:watch_transformers",
+        "torch.utils.tensorboard.writer": f"{_METRICS}:watch_summary_writer",
+        "tensorboardX.writer": f"{_METRICS}:watch_summary_writer",
+    },
+    # The command of a sweep with `--early-stop`.
+    "unwinding": {AT_START: "_features.early_stop.unwinding:handle_stop_signal"},
     # A trial whose script has started a wandb run.
     "shared wandb run": {"wandb": "_features.trackers.wandb_state:keep_scripts_run_open"},
     # The command of a sweep, and the jobs of a queue.

@@ -93,7 +93,8 @@ def test_each_source_stops_the_hopeless_trial_and_lets_it_clean_up(lab):
         assert f"stopped early at step {step}: " in log, name
         assert f"is 6, against 2 of trial 0 at step {step}; it is behind 1 of 1 other" in log, name
         assert "bare" in name or "has cleaned up" in log, name
-    assert "Early stopping goes by val_loss, to minimize (the study's direction;" in job.err
+    assert "Early stopping goes by val_loss, once the trials show its direction" in job.err
+    assert "is to minimize val_loss, as the trials have shown" in job.err
     assert "Warning" not in job.err
 
 
@@ -133,7 +134,7 @@ assert outcome(study) == [*EXPECTED[:2], ("FAIL", None)]
 """
     job = lab.python(SEARCH + checks)
     assert "goes by val_loss, to minimize (as given)" in job.err
-    assert "against the objective" not in job.err
+    assert "opposite direction" not in job.err
     assert "stopped early at step 0" in (lab.path / "asks/trials/1/output.log").read_text()
 
 
@@ -148,7 +149,7 @@ def prints(trial, sign=1):
 def reports(trial):
     for step, value in values(trial):
         trial.report(value, step)
-    return value if trial.number != 1 or "slow" not in trial.study.user_attrs else -1
+    return value
 
 def section(name):
     print(f"== {name}", file=sys.stderr, flush=True)
@@ -157,22 +158,20 @@ section("missing")
 assert {t.state.name for t in search(prints, "bare-1").trials} == {"COMPLETE"}
 section("no report")
 assert {t.state.name for t in search(prints, "bare-2", "report", xs=[1]).trials} == {"COMPLETE"}
-section("falling")
-search(lambda trial: prints(trial, -1), "3", "loss", "maximize")
 section("opposed")
-assert search(lambda trial: prints(trial, -1), "4", "loss", xs=(3, 2, 1, 8)).trials[3].value == -8.125
+search(lambda trial: prints(trial, -1), "3", "loss:max", "maximize", xs=(1, 2, 3))
 section("survives")
-search(reports, "5", None, quiet=True)
+search(reports, "5", None)
 section("logged")
 search(prints, "6", None)
-section("printed")
-def only_prints(trial):
-    for step, value in values(trial):
-        print(f"epoch: {step}, lr=0.1, train loss: {value / 3}, val loss: {value:.3f}")
-    return value + 1e-5
-search(only_prints, "9", None)
+section("nothing to save")
+search(reports, "9", None, xs=(3, 2, 1))
 section("lost")
-search(lambda trial: (trial.study.set_user_attr("slow", 1), reports(trial))[1], "7", None)
+def starts_slowly(trial):
+    for step, value in values(trial):
+        trial.report(value := -1 if (trial.number, step) == (1, 3) else value, step)
+    return value
+search(starts_slowly, "7", None)
 section("no curves")
 search(lambda trial: values(trial)[0][1], "8", "none")
 for directions, refused in [(["minimize"] * 2, "loss"), (["minimize"], True)]:
@@ -186,15 +185,13 @@ for directions, refused in [(["minimize"] * 2, "loss"), (["minimize"], True)]:
     assert "Trial 0 has ended with no value of val_loss" in said["missing"]
     assert "Names seen: loss, train_loss, val acc, lr." in said["missing"]
     assert "no value of trial.report" in said["no report"] and "train_loss" in said["no report"]
-    assert "only get worse as they train" in said["falling"]
-    assert "--early-stop loss:min" in said["falling"]
-    assert "better by it have the worse results" in said["opposed"]
+    assert "was to maximize loss, but the trials show the opposite" in said["opposed"]
+    assert "--early-stop loss:min" in said["opposed"]
     saving = "would have saved 25% of the steps (3 of 12), and the best trial would"
     assert f"--early-stop report {saving} have survived." in said["survives"].split("Finished")[1]
     assert f"--early-stop loss {saving} have survived." in said["logged"]
-    assert f"--early-stop 'val loss' {saving} have survived." in said["printed"]
     assert f"{saving} not have survived step 0." in said["lost"]
-    assert "early-stop" not in said["no curves"] and "would have" not in said["falling"]
+    assert "early-stop" not in said["no curves"] and "would have" not in said["nothing to save"]
     assert "one objective" in job.out and "early_stop=True is neither" in job.out
 
 
@@ -261,19 +258,19 @@ def test_a_swept_command_is_stopped_and_runs_its_finally_blocks(lab, options, va
     assert [path.name for path in lab.path.glob("after-*")] == ["after-0"]
 
 
-def test_a_printed_metric_goes_before_a_logged_one_unless_it_is_only_rounded(lab):
+def test_a_logged_metric_that_the_output_contradicts_fails_until_it_is_chosen(lab):
     source = """
         import gpusched
-        gpusched.log(0, rounded=0.123456, other=0.5, unreadable=0.7, silent=0.9)
-        print("rounded=0.1235 other=0.25 unreadable=4/4")
+        gpusched.log(0, rounded=0.123456, other=0.5)
+        print("rounded=0.1235 other=0.25")
     """
     lab.write(source, "train.py", prelude="")
-    metrics = [f"--metric={name}" for name in ("rounded", "other", "unreadable", "silent")]
-    options = "--cpu-slots", 1, "--trials", 1, "-p", "x=uniform(0,1)", "--direction", "min " * 4
-    job = lab.cli("sweep", *options, *metrics, "--", sys.executable, "train.py")
-    assert lab.trials()[0]["values"] == [0.123456, 0.25, 0.7, 0.9]
-    assert "that gpusched.log has logged under that name is 0.5" in job.err
-    assert "--metric silent is read from gpusched.log" in job.err
+    sweep = "sweep", "--cpu-slots", 1, "--trials", 1, "-p", "x=uniform(0,1)", "--metric", "rounded"
+    rest = "--direction", "min,min", "--", sys.executable, "train.py"
+    job = lab.cli(*sweep, "--metric", "other", "--dir", "a", *rest, status=1)
+    assert lab.trials("a")[0]["cause"] == "bad-value" and "--metric 'logged:other'" in job.err
+    lab.cli(*sweep, "--metric", "logged:other", "--dir", "b", *rest)
+    assert lab.trials("b")[0]["values"] == [0.123456, 0.5]
 
 
 def test_a_queue_refuses_it(lab):

@@ -10,8 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpusched
-from gpusched._features.early_stop.direction import runs_against, worsens_with_training
-from gpusched._features.early_stop.rule import Curve
 from gpusched._features.early_stop.savings import replay
 from gpusched._features.early_stop.setup import parse_request
 
@@ -20,7 +18,7 @@ GOOD = [1.0, 0.8, 0.6, 0.5, 0.45, 0.4]
 
 
 def new_study(direction="minimize", own=None):
-    sampler, pruner = optuna.samplers.RandomSampler(), gpusched.EarlyStopPruner(own)
+    sampler, pruner = optuna.samplers.RandomSampler(), gpusched.EarlyStopPruner(own or direction)
     return optuna.create_study(direction=direction, sampler=sampler, pruner=pruner)
 
 
@@ -118,23 +116,10 @@ def test_the_benchmark_replays_a_folder_of_curves(tmp_path):
     path.write_text("\n".join(",".join(map(str, row)) for row in rows))
     curves = benchmark.read_curves(path)
     plain = benchmark.speed_up(curves, optuna.pruners.NopPruner, range(15))
-    assert 1 <= plain < 1.3 < 2 < benchmark.speed_up(curves, gpusched.EarlyStopPruner, range(15))
-
-
-def test_a_wrong_direction_needs_clear_evidence():
-    def curves(*each):
-        return [Curve(0, losses=losses, best=min(losses)) for losses in each]
-
-    rising, overfitting = [1, 2, 3], [2, 1, 3]
-    assert worsens_with_training(curves(rising, rising, rising, [1, 1]))
-    assert not worsens_with_training(curves(rising, rising))
-    assert worsens_with_training(curves(rising), is_final=True)
-    assert not worsens_with_training(curves(), is_final=True)
-    assert not worsens_with_training(curves(rising, rising, rising, GOOD))
-    assert not worsens_with_training(curves(overfitting, overfitting, overfitting))
-    assert runs_against([(1, 3), (2, 2), (3, 1)])
-    assert not runs_against([(1, 2), (2, 1)])
-    assert not runs_against([(1, 3), (2, 1), (3, 2)])
+    assert 1 <= plain < 1.3 < 2 < benchmark.speed_up(curves, benchmark.PRUNERS["given"], range(15))
+    assert benchmark.speed_up(curves, benchmark.PRUNERS["val_loss"], range(15)) > 2
+    folds = benchmark.cross_validated(curves)
+    assert benchmark.speed_up(folds, benchmark.PRUNERS["given"], range(5)) > 1.2
 
 
 def test_what_the_option_takes():

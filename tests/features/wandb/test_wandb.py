@@ -114,7 +114,7 @@ def test_each_way_to_give_the_metric(lab, sweep):
     assert "names given to wandb: val/loss" in trials[4]["message"]
     assert "is not one number" in trials[5]["message"]
     assert "wandb.config['net'] keeps the script's default" in job.err
-    assert "several wandb runs" in job.err and "not the 7 printed last" in job.err
+    assert "several wandb runs" in job.err
 
 
 def test_a_script_sees_its_sweep_and_must_read_its_config(lab, sweep):

@@ -15,26 +15,29 @@ WORD = b"metric"  # begins a line on that pipe
 LONGEST_NAME = 200  # so that a line is one write, which no other process can split
 LARGEST_STEP = 2**31 - 1  # a database's integer
 
-REPORT, LOG = "trial.report", "gpusched.log"
+REPORT, LOG, WANDB = "trial.report", "gpusched.log", "wandb.log"
 LIBRARIES = LIGHTNING, KERAS, TRANSFORMERS = "Lightning", "Keras", "transformers"
 TENSORBOARD = "TensorBoard"
-SOURCES = (LOG, *LIBRARIES, TENSORBOARD)  # the first is preferred
+SOURCES = (WANDB, LOG, *LIBRARIES, TENSORBOARD)  # the first is preferred
 BEGINS = ""  # the name under which a library says that it begins to train
 
 
 class Value(NamedTuple):
+    """One value of a metric."""
+
     source: str
     name: str
     step: int | None
     value: float
+    line: str = ""  # the output that it was read from, if any
 
 
 listeners: dict[int, Callable[[Value], None]] = {}  # by pid, so that a fork has none
 
 
 def publish(source: str, metrics: Mapping[Any, Any], step: Any = None) -> None:
-    """Whatever is no number is left out."""
-    if not _is_first_rank():
+    """Passes on the numbers among the metrics, if the trial follows any."""
+    if not (os.getpid() in listeners or PIPE in os.environ) or not _is_first_rank():
         return
     number = _as_number(step)
     step = int(number) if number is not None and 0 <= number <= LARGEST_STEP else None
@@ -75,4 +78,4 @@ def _is_first_rank() -> bool:
 def _send(value: Value) -> None:
     if pipe := os.environ.get(PIPE):
         with suppress(OSError), open(os.open(pipe, os.O_WRONLY), "wb", buffering=0) as file:
-            file.write(b"%s %s\n" % (WORD, json.dumps(value).encode()))
+            file.write(b"%s %s\n" % (WORD, json.dumps(value[:4]).encode()))

@@ -1,1 +1,0 @@
-"""Runs code of a feature in the Python programs that a trial starts."""
