@@ -8,7 +8,9 @@ from gpusched._model.text import shorten
 
 # A traceback has a comma before "in", and the source below. faulthandler has neither.
 _FRAME = re.compile(r'^  File "(.+)", line (\d+)(?:,? in (.+))?$(?:\n    (.*))?', re.MULTILINE)
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|^<frozen ")
+_LIBRARY = re.compile(
+    r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|^<frozen |\.(pyx|pxi|pxd)$"
+)
 _TRACEBACK = re.compile(r"^Traceback \(most recent call last\):$", re.MULTILINE)
 _THREAD = "(most recent call first):\n"
 _ATTEMPT = re.compile(r"^Trial \d+, attempt (\d+)\nCause: ", re.MULTILINE)

@@ -1,11 +1,13 @@
-"""From the repeats' values to a ranking and a verdict. It reads and writes nothing."""
+"""Ranks trials by their values, and parameter sets by their repeats, with a verdict."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
+
+from gpusched._record.trial_summary import TrialSummary
 
 LEVEL = 0.95
 
@@ -69,6 +71,15 @@ def sign_of(direction: str) -> int:
     return -1 if direction == "maximize" else 1
 
 
+def best_first(
+    trials: Iterable[TrialSummary], direction: str, index: int = 0
+) -> list[TrialSummary]:
+    """Sorts the trials that can be best by one objective. Among equals, the lowest number leads."""
+    sign = sign_of(direction)
+    candidates = (trial for trial in trials if trial.is_candidate and trial.values)
+    return sorted(candidates, key=lambda trial: (sign * (trial.values or ())[index], trial.number))
+
+
 def ranked(samples: Sequence[Sample], direction: str) -> list[Sample]:
     """Sorts by mean. Sets that broke a constraint come later, and those without a value last."""
     sign = sign_of(direction)
@@ -76,7 +87,7 @@ def ranked(samples: Sequence[Sample], direction: str) -> list[Sample]:
 
 
 def judge(ranking: Sequence[Sample], direction: str) -> Verdict:
-    """The leader wins if a paired, two-sided t-test tells it from each rival.
+    """Names the leader a clear winner if a paired, two-sided t-test tells it from each rival.
 
     As it must pass every test, their level needs no correction for the number of rivals.
     """
@@ -102,7 +113,7 @@ def judge(ranking: Sequence[Sample], direction: str) -> Verdict:
     leads = {trial: span for trial, each in gaps.items() if (span := interval(each))}
     if not leads:
         return _undecided(f"no other set can be compared with trial {leader.trial}")
-    closest = min(leads, key=leads.__getitem__)
+    closest = next((trial for trial in leads if leads[trial][0] <= 0), next(iter(leads)))
     low, high = leads[closest]
     lead = (
         f"lead over trial {closest} is {statistics.mean(gaps[closest]):.3g} on the same seeds "

@@ -7,12 +7,11 @@ from gpusched._model.units import counted, show_duration
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import CallSummary, RunSummary
 from gpusched._views import lines
-from gpusched._views.confirmation import confirmation_of
+from gpusched._views.confirmation import Confirmation, confirmation_of
 from gpusched._views.edges import edge_notes
-from gpusched._views.winner import leading_trials
 from gpusched._views.wording import reworded
 
-_MOST_EDGES = 3
+_MOST_EDGES, _MOST_OF_FRONT = 3, 5
 _ENDINGS = {"finished": "Finished", "failed": "Stopped", "interrupted": "Interrupted"}
 
 
@@ -31,7 +30,8 @@ def closing(
     """
     call = run.calls[-1]
     assert call.ended
-    is_kept = call.ended.folder_now != ""
+    is_kept = call.ended.folder_now != ""  # the run folder has not been deleted
+    is_open = call.ended.reason != "finished"
     folder = RunFolder(Path(call.ended.folder_now)) if call.ended.folder_now else folder
     if run.is_confirmation:  # confirm and retrain print their own result
         return [*lines.warnings(run, in_sight), *filter(None, [call.ended.message])]
@@ -40,12 +40,34 @@ def closing(
     shown += lines.warnings(run, in_sight)
     if with_advice:
         advice = [*_edges(run), reworded(call.closing_note)]
-        advice += lines.next_steps(run, folder) if is_kept else []
+        advice += lines.next_steps(run, folder) if is_kept and not is_open else []
         shown += [text for text in advice if text and text not in in_sight]
     if call.ended.message:
         shown.append(reworded(call.ended.message))
-    if call.ended.reason != "finished" and is_kept:
+    if is_open and is_kept:
         shown.append(lines.resume_hint(run, folder))
+    return shown
+
+
+def best_lines(run: RunSummary, confirmed: Confirmation | None) -> list[str]:
+    """Names the trial that `confirm` ranked first, if it has run, and then the search's best."""
+    if confirmed is None or run.is_confirmation:
+        return lines.bests(run)
+    if (winner := confirmed.first) is None:
+        return [*lines.bests(run), f"  {confirmed.headline}"]
+    return [
+        f"Confirmed best: trial {winner.trial}{lines.bracketed(winner.params)}",
+        f"  {confirmed.headline}",
+        *lines.bests(run, "Best in the search"),
+    ]
+
+
+def leading_trials(run: RunSummary, confirmed: Confirmation | None) -> list[str]:
+    """Names the best trials, or a sample of the Pareto front."""
+    shown = best_lines(run, confirmed)
+    if front := run.front():
+        shown.append(lines.front_heading(run, front, len(front) > _MOST_OF_FRONT))
+        shown += [f"  {lines.result(trial, run)}" for trial in lines.evenly(front, _MOST_OF_FRONT)]
     return shown
 
 

@@ -8,7 +8,16 @@ from typing import Any
 from gpusched._model.events import TrialFinished, json_safe
 from gpusched._model.units import counted
 from gpusched._record.folder import RunFolder
-from gpusched._record.ranking import FIXED_SEED, LEVEL, Sample, Verdict, judge, ranked, sign_of
+from gpusched._record.ranking import (
+    FIXED_SEED,
+    LEVEL,
+    Sample,
+    Verdict,
+    best_first,
+    judge,
+    ranked,
+    sign_of,
+)
 from gpusched._record.repeat_plan import Candidate, Plan, plans_in, read_plan
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
@@ -19,7 +28,6 @@ DRAWS, TORCH_SEED = "gpusched:draws", "gpusched:torch_seed"
 
 _GPU_NOISE = 1e-3  # relative: how far values may differ although torch had the same seed
 _MOST_FOLDERS = 10
-_MOST_BRIEF, _BRIEF_ROWS = 9, 3
 
 
 @dataclass(frozen=True)
@@ -86,25 +94,31 @@ class Confirmation:
     @property
     def seeds_matter(self) -> bool:
         """Whether two repeats of one set differ, in their values or in the numbers they drew."""
-        noise = 0 if self._fixed_torch_seed() is None else _GPU_NOISE
         return any(
             len(self._attr_values(DRAWS, row)) > 1
-            or not math.isclose(min(values), max(values), rel_tol=noise)
+            or not self._are_alike(*row.sample.values.values())
             for row in self.rows
-            if (values := row.sample.values.values())
+            if row.sample.values
         )
 
-    def _shows_fixed_seed(self) -> bool:
-        """Whether further seeds would add nothing, now that each set has had a repeat.
+    def _are_alike(self, *values: float) -> bool:
+        noise = 0 if self._fixed_torch_seed() is None else _GPU_NOISE
+        return math.isclose(min(values), max(values), rel_tol=noise)
 
-        An accuracy can be the same twice by chance, so the search's value or another repeat must
-        agree too.
+    def _shows_fixed_seed(self) -> bool:
+        """Whether two repeats agree, and every other set has agreed with itself or the search.
+
+        One set is not enough, since it may draw no random numbers where another does.
         """
-        pairs = sum(max(0, len(row.sample.values) - 1) for row in self.rows)
-        like_search = any(row.candidate.value in row.sample.values.values() for row in self.rows)
-        has_support = pairs > 1 or like_search or self._fixed_torch_seed() is not None
-        is_tried = all(row.repeats for row in self.rows)
-        return pairs > 0 and has_support and is_tried and not self.seeds_matter
+
+        def has_agreed(row: Row) -> bool:
+            values, in_search = row.sample.values.values(), row.candidate.value
+            if len(row.repeats) > 1:
+                return True
+            return bool(values) and in_search is not None and self._are_alike(in_search, *values)
+
+        has_pair = any(len(row.sample.values) > 1 for row in self.rows)
+        return has_pair and all(map(has_agreed, self.rows)) and not self.seeds_matter
 
     def _attr_values(self, name: str, *rows: Row) -> set[object]:
         numbers = (row.repeats[seed].number for row in rows for seed in row.sample.values)
@@ -112,14 +126,11 @@ class Confirmation:
 
     def note_later_trials(self, search: RunSummary) -> None:
         """Adds to the verdict that it leaves out a better trial that the search has found."""
-        sign, objective = sign_of(self._plan.direction), self._plan.request.objective or 0
-        trials = [*search.trials.values(), *search.best_elsewhere()]
-        losses = [
-            (sign * t.values[objective], t.number) for t in trials if t.is_candidate and t.values
-        ]
-        compared = (sign * c.value for c in self._plan.candidates if c.value is not None)
-        if losses and min(losses)[0] < min(compared):
-            best = self.better_trial = min(losses)[1]
+        direction, index = self._plan.direction, self._plan.request.objective or 0
+        trials = best_first([*search.trials.values(), *search.best_elsewhere()], direction, index)
+        compared = min(sign_of(direction) * (c.value or 0) for c in self._plan.candidates)
+        if trials and sign_of(direction) * (trials[0].values or ())[index] < compared:
+            best = self.better_trial = trials[0].number
             text = (
                 f"The search has since found trial {best}, which is not compared here. To include "
                 f"it: {self._command()}"
@@ -223,18 +234,6 @@ class Confirmation:
         request, search = self._plan.request, shlex.quote(show_path(self._folder.path.parent))
         objective = "" if request.objective is None else f" --objective {request.objective}"
         return f"gpusched confirm {search} --top {request.top} --seeds {request.seeds}{objective}"
-
-    def brief_lines(self) -> list[str]:
-        """Shortens `lines` for a status that must fit on one screen."""
-        lines = self.lines()
-        if len(lines) <= _MOST_BRIEF:
-            return lines
-        table = lines[: 2 + min(len(self.rows), _BRIEF_ROWS)]
-        return [
-            *table,
-            self.verdict.text,
-            "`gpusched status --all` has the rest, with its caveats.",
-        ]
 
     def lines(self) -> list[str]:
         table = self.table()

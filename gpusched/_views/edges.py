@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpusched._model.events import Range
+from gpusched._record.ranking import best_first
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views.lines import show_value
-from gpusched._views.ranks import direction_sign, has_partial_result, ranks, trial_ranks
+from gpusched._views.ranks import has_partial_result, ranks, trial_ranks
 
 _EDGE = 0.05  # of a range
 _FEWEST_TRIALS, _MOST_TRIALS = 8, 1000
@@ -23,7 +24,7 @@ def is_number(value: Any) -> bool:
 
 
 def edge_of(value: object, span: Range) -> str | None:
-    """The end of its range, "lower" or "upper", at which a value lies.
+    """Names the end of its range at which a value lies: "lower", "upper" or None.
 
     A range of one or two values has no edge, since every value would lie at one.
     """
@@ -39,17 +40,16 @@ def edge_of(value: object, span: Range) -> str | None:
 
 
 def edge_notes(run: RunSummary, index: int, best: TrialSummary | None = None) -> dict[str, str]:
-    """By parameter: advice where the best value lies at an edge, and results improve towards it.
+    """Advises on each parameter whose best value lies at an edge towards which results improve.
 
     `best` defaults to the best trial in the objective with this index.
     """
     known = [*run.every_trial(), *run.best_elsewhere()]
     trials = list({t.number: t for t in known if t.is_candidate or has_partial_result(t)}.values())
-    complete = [trial for trial in trials if trial.is_candidate and trial.values]
+    complete = best_first(trials, run.directions[index], index)
     if run.is_queue or not run.is_ranked or not complete:
         return {}
-    sign = direction_sign(run, index)
-    best = best or min(complete, key=lambda trial: sign * (trial.values or ())[index])
+    best = best or complete[0]
     whose = f" for {run.objective_name(index)}" * (len(run.directions) > 1)
     notes = {}
     for name, value in best.params.items():
@@ -92,7 +92,7 @@ def _improves_towards(
 
 
 def _terms_of_others(name: str, trials: Sequence[TrialSummary]) -> list[list[float]]:
-    """A constant, and for each other parameter a polynomial in its rank or a term per choice."""
+    """Builds the regression's terms: a polynomial in each number's rank, and one per choice."""
     names = dict.fromkeys(other for trial in trials for other in trial.params if other != name)
     degree = min(_HIGHEST_DEGREE, max(1, len(trials) // (_TRIALS_PER_TERM * len(names) or 1)))
     terms = [[1.0] * len(trials)]

@@ -11,6 +11,7 @@ from gpusched._model import events as ev
 from gpusched._model.errors import one_line
 from gpusched._record.eventlog import EventReader
 from gpusched._record.folder import RunFolder
+from gpusched._record.ranking import best_first
 from gpusched._record.recorder import Recorder
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
@@ -78,14 +79,11 @@ class LiveSummary:
         if trial.attempts and (ended := trial.attempts[-1].ended):
             self._timed += 1
             self._seconds += ended - trial.resize_chain[0].started
-        if trial.is_candidate and trial.values and self.run.is_ranked:
-            for index, (value, improvements, direction) in enumerate(
-                zip(trial.values, self.improvements, self.run.directions, strict=False)
-            ):
-                sign = -1 if direction == "maximize" else 1
-                if not improvements or sign * value < sign * (improvements[-1].values or ())[index]:
-                    improvements.append(trial)
-                    self.improved_at[trial.number] = self.finished
+        for index, improvements in enumerate(self.improvements if self.run.is_ranked else ()):
+            rivals = [*improvements[-1:], trial]
+            if best_first(rivals, self.run.directions[index], index)[:1] == [trial]:
+                improvements.append(trial)
+                self.improved_at[trial.number] = self.finished
 
     def progress(self, now: float) -> Progress:
         call = self.run.calls[-1]

@@ -1,5 +1,6 @@
 """A run as plain lines of text."""
 
+import linecache
 import os
 import re
 import shlex
@@ -7,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gpusched._model import events as ev
 from gpusched._model.devices import Gpu
@@ -16,7 +17,9 @@ from gpusched._model.units import counted, show_duration, show_size
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import CallSummary, RunSummary
 from gpusched._record.trial_summary import TrialSummary, message_pattern
-from gpusched._views.wording import reworded
+from gpusched._views.wording import reworded, with_cell_names
+
+T = TypeVar("T")
 
 _MOST_GROUPS = 10
 _MOST_WARNINGS = 20
@@ -88,7 +91,11 @@ def state_words(run: RunSummary, state: str) -> str:
         return "is finishing" if call.draining else "is paused"
     if state == "interrupted" and run.calls and run.calls[-1].finished_early:
         return "was finished early"
-    return STATE_WORDS[state]
+    return STATE_WORDS.get(state, state)
+
+
+def state_name(run: RunSummary, state: str) -> str:
+    return re.sub("^(is|was|has) ", "", state_words(run, state))
 
 
 def elapsed(run: RunSummary, live: bool) -> float:
@@ -256,6 +263,15 @@ def failure_line(group: Sequence[TrialSummary], run: RunSummary) -> str:
     return f"{counted(len(group), 'trial')} [{first.cause}]: {first.message}{at}"
 
 
+def site_line(run: RunSummary, trial: TrialSummary) -> str:
+    """Names and quotes the line at which a trial failed."""
+    if not (site := trial.site):
+        return ""
+    source = site.source or shorten(linecache.getline(site.file, site.line).strip(), 200)
+    place = with_cell_names(f"{run.name_of(site.file)}, line {site.line}")
+    return f"{place}: {source}" if source else place
+
+
 def other_messages(group: Sequence[TrialSummary]) -> list[str]:
     """A group's messages that are unlike its first, since one line can raise for several bugs."""
     alike: dict[str, list[TrialSummary]] = {}
@@ -303,10 +319,12 @@ def front_heading(run: RunSummary, front: Sequence[TrialSummary], is_cut: bool) 
     return f"Pareto front: {size}{', among them' * is_cut}:"
 
 
-def spread(front: Sequence[TrialSummary], most: int) -> list[TrialSummary]:
-    """An evenly spaced sample of a Pareto front, with both its ends."""
-    count = min(len(front), most)
-    return [front[n * (len(front) - 1) // max(1, count - 1)] for n in range(count)]
+def evenly(items: Sequence[T], most: int) -> Sequence[T]:
+    """Takes an evenly spaced sample, with the last item and, unless `most` is 1, the first."""
+    if len(items) <= most:
+        return items
+    last, gaps = len(items) - 1, max(1, most - 1)
+    return [items[last - n * last // gaps] for n in reversed(range(most))]
 
 
 def warnings(run: RunSummary, in_sight: Collection[str] = ()) -> list[str]:
@@ -323,10 +341,6 @@ def warnings(run: RunSummary, in_sight: Collection[str] = ()) -> list[str]:
     return [f"{counted(count, which)}:", *(f"  {text}" for text in shown)] if shown else []
 
 
-def provenance(run: RunSummary) -> list[str]:
-    return launches(run) + files(run)
-
-
 def launches(run: RunSummary) -> list[str]:
     shown = []
     commands = [launch.command for launch in run.launches[:1] + run.launches[-1:]]
@@ -341,12 +355,19 @@ def launches(run: RunSummary) -> list[str]:
 def files(run: RunSummary) -> list[str]:
     shown = []
     changed_first = sorted(run.sources.items(), key=lambda item: len(item[1]) == 1)
-    for path, (first, *later) in changed_first[:_MOST_FILES]:
-        changes = "".join(f", {v.digest[:12]} from trial {v.from_trial}" for v in later)
-        shown.append(f"  File {run.name_of(path)}: {first.digest[:12]}{shorten(changes, 200)}")
+    for path, _ in changed_first[:_MOST_FILES]:
+        shown.append(f"  File {run.name_of(path)}: {shorten(versions(run, path), 200)}")
     if (rest := len(run.sources) - _MOST_FILES) > 0:
         shown.append(f"  {counted(rest, 'more file')}; `gpusched status --json` lists all.")
     return shown
+
+
+def versions(run: RunSummary, path: str) -> str:
+    """Lists a file's digests, and the trial from which each later one held."""
+    first, *later = run.sources[path]
+    return first.digest[:12] + "".join(
+        f", {v.digest[:12]} from trial {v.from_trial}" for v in later
+    )
 
 
 def gpu_share(calls: Sequence[CallSummary]) -> float | None:

@@ -1,6 +1,5 @@
 """`gpusched status` on one screen."""
 
-import heapq
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +7,14 @@ from dataclasses import dataclass
 from gpusched._model.text import shorten
 from gpusched._model.units import counted, show_duration
 from gpusched._record.folder import RunFolder
+from gpusched._record.ranking import best_first
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views import lines
+from gpusched._views.closing import best_lines
 from gpusched._views.columns import Screen, clipped, table
 from gpusched._views.confirmation import confirmation_of
 from gpusched._views.feed import Progress
-from gpusched._views.winner import best_lines
 
 _TOP = 10
 _MOST_ITEMS = 200  # more than any screen has room for
@@ -44,7 +44,6 @@ def overview(
     screen: Screen,
 ) -> list[str]:
     live, result = state == "running", confirmation_of(folder)
-    confirmation = result.brief_lines() if result else []
 
     def listed(texts: Sequence[str], rows: int = 1, shown: int = 1) -> _Section:
         items = [[clipped(text, rows * screen.columns)] for text in texts[:_MOST_ITEMS]]
@@ -68,7 +67,7 @@ def overview(
         running := listed([lines.unfinished_line(trial, run, live) for trial in unfinished]),
         whole(best_lines(run, result), rows=1 if top.items and not result else 2),
         top,
-        confirmed := whole(confirmation, rows=3),
+        confirmed := listed(result.lines() if result else [], rows=3),
         failures := _failures(run, screen.columns),
         warnings := _warnings(run, screen.columns),
         use := listed(lines.gpu_use(run.calls), shown=0),
@@ -89,11 +88,9 @@ def overview(
     for section in (nodes, waits, warnings, failures):
         if not fits():  # one item of each list is too much, so each item gets only a row
             section.items = [[clipped(item[0], screen.columns)] for item in section.items]
-    if confirmation and not fits():
-        confirmed.items, confirmed.size = [["With --all, the result of `confirm` is shown."]], 0
     for rank in (
         [top],
-        [failures, warnings, waits, nodes, running, studies],
+        [confirmed, failures, warnings, waits, nodes, running, studies],
         [use, files, devices],
     ):
         while rank:  # by turns, so that no long list crowds out another
@@ -121,16 +118,12 @@ def _top(run: RunSummary, width: int) -> _Section:
         return _Section([])
     if len(run.directions) > 1:
         front = run.front()
-        trials = lines.spread(front, _TOP)
+        trials = lines.evenly(front, _TOP)
         head = [lines.front_heading(run, front, len(front) > 3)]
     else:
-        known = [*run.trials.values(), *run.added.values(), *run.best_elsewhere()]
-        sign = -1 if run.directions == ("maximize",) else 1
-        ranked = {t.number: t for t in reversed(known) if t.is_candidate and t.values}.values()
-        trials = heapq.nsmallest(
-            _TOP, ranked, lambda t: (sign * sum(t.values or ()), t is not run.best, t.number)
-        )
-        head = []
+        known = {t.number: t for t in [*run.best_elsewhere(), *run.added.values()]}
+        known |= {t.number: t for t in run.trials.values() if t.is_candidate}
+        trials, head = best_first(known.values(), run.directions[0])[:_TOP], []
     if not trials or (len(trials) == 1 and not head):
         return _Section([])
     columns, *rows = (clipped(f"  {row}", width) for row in table(_cells(trials, run), 30))

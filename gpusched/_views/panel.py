@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gpusched._model.devices import Gpu
 from gpusched._model.text import printable
 from gpusched._model.units import show_duration
+from gpusched._record.ranking import best_first
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views.feed import LiveSummary, Progress
@@ -154,10 +155,7 @@ def _best(summary: LiveSummary) -> list[str]:
     for index, own in enumerate(improvements[-1:] for improvements in summary.improvements):
         if not (candidates := [*run.best_elsewhere(), *own]):
             continue
-        values = [(trial.values or ())[index] for trial in candidates]
-        best = candidates[
-            values.index((max if run.directions[index] == "maximize" else min)(values))
-        ]
+        best = best_first(candidates, run.directions[index], index)[0]
         text = f"in {run.objective_name(index)}: " if len(summary.improvements) > 1 else ""
         text += f"#{best.number} {show_values(best.values)}"
         if own and best is not own[0]:  # before the parameters, which a narrow screen cuts off

@@ -10,13 +10,13 @@ from typing import TextIO
 
 from gpusched._model import events as ev
 from gpusched._model.interpreter import in_notebook, is_interactive
+from gpusched._model.units import counted
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._views import lines
 from gpusched._views.closing import closing
 from gpusched._views.console import say
 from gpusched._views.feed import LiveSummary, View, is_discard
-from gpusched._views.loops import loop_advice, repeats
 from gpusched._views.wording import reworded
 
 _LINES_IN_SIGHT = 24  # a warning further up has left the screen, so the summary repeats it
@@ -76,6 +76,34 @@ def _is_shown_when_quiet(event: ev.Event) -> bool:
     return isinstance(event, ev.RunEnded | ev.GpuWithdrawn | ev.Waiting)
 
 
+def continues_loop(start: ev.RunStarted, before: ev.RunStarted | None, run: RunSummary) -> bool:
+    """Whether a call follows one that has finished, with the same budget and devices."""
+    if before is None or start.resumed or start.call != before.call + 1:
+        return False
+    call = run.call_numbered(before.call)
+    has_finished = call and call.ended and call.ended.reason == "finished"
+    return bool(has_finished) and _settings(start) == _settings(before)
+
+
+def _settings(start: ev.RunStarted) -> tuple[object, ...]:
+    gpus = [gpu.uuid for gpu in start.gpus]
+    is_timed = start.timeout is not None  # a loop may pass each call the time that is left
+    return start.n_trials, is_timed, start.slots, gpus, start.sampler, start.pruner
+
+
+def loop_advice(start: ev.RunStarted, run: RunSummary) -> list[str]:
+    """Advises a loop whose calls have too few trials to fill the slots."""
+    if start.n_trials is None or not 0 < start.n_trials < start.slots or run.is_queue:
+        return []
+    if any(call.is_serial for call in run.calls):
+        return []  # these trials cannot run side by side anyway
+    return [
+        f"Each optimize call of this loop has {counted(start.n_trials, 'trial')}, though "
+        f"{start.slots} could run at once. Call it once for all the trials, and put the loop's "
+        "other work in callbacks=[...]."
+    ]
+
+
 @dataclass
 class Printed:
     """What this process has printed of one run, over all its `optimize` calls."""
@@ -129,7 +157,7 @@ class OwnLines(PlainLines):
     def _begin(self, start: ev.RunStarted, run: RunSummary) -> None:
         printed, before = self._printed, self._printed.last_start
         is_typed = is_interactive() or in_notebook()  # the program's end may be days away
-        printed.in_loop = not is_typed and repeats(start, before, run)
+        printed.in_loop = not is_typed and continues_loop(start, before, run)
         printed.last_start = start
         if printed.in_loop:
             self._say_once(loop_advice(start, run))

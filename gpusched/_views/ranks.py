@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from gpusched._record.ranking import sign_of
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 
@@ -15,22 +16,18 @@ def has_partial_result(trial: TrialSummary) -> bool:
     return trial.state == "PRUNED" and trial.step is not None
 
 
-def direction_sign(run: RunSummary, index: int = 0) -> int:
-    """The factor that makes a lower value the better one."""
-    return -1 if run.directions[index : index + 1] == ("maximize",) else 1
-
-
 def curve_sign(run: RunSummary, trials: Sequence[TrialSummary]) -> int:
-    """The same for the reported values, which may be a loss in a study that maximises.
+    """Gives the factor that turns a reported value into a loss.
 
-    Complete trials end at better reported values than pruned ones do.
+    A study that maximises may report a loss, so this goes by the curves: complete trials end at
+    better values than pruned ones.
     """
     complete, pruned = (
         [value for t in trials if t.state == state and math.isfinite(value := _last_report(t))]
         for state in ("COMPLETE", "PRUNED")
     )
     if not (complete and pruned):
-        return direction_sign(run)
+        return sign_of(run.directions[0])
     return 1 if statistics.median(complete) <= statistics.median(pruned) else -1
 
 
@@ -39,11 +36,11 @@ def _last_report(trial: TrialSummary) -> float:
 
 
 def trial_ranks(run: RunSummary, trials: Sequence[TrialSummary], index: int) -> list[float]:
-    """Each trial's rank in one objective, from 0 for the best to 1.
+    """Ranks the trials in one objective, from 0 for the best to 1.
 
     Pruned trials follow the complete ones: first by how far they got, then by their last report.
     """
-    sign, reported_sign = direction_sign(run, index), curve_sign(run, trials)
+    sign, reported_sign = sign_of(run.directions[index]), curve_sign(run, trials)
 
     def loss(trial: TrialSummary) -> tuple[float, ...]:
         if trial.state == "COMPLETE" and trial.values:
@@ -56,7 +53,7 @@ def trial_ranks(run: RunSummary, trials: Sequence[TrialSummary], index: int) -> 
 
 
 def ranks(values: Sequence[Any]) -> list[float]:
-    """From 0 for the lowest to 1. Equal values share the mean of their ranks."""
+    """Ranks values from 0 for the lowest to 1. Equal values share the mean of their ranks."""
     ordered = sorted(values)
     return [
         (bisect.bisect_left(ordered, value) + bisect.bisect_right(ordered, value)) / 2 / len(values)

@@ -13,6 +13,7 @@ from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views import lines
+from gpusched._views.closing import leading_trials
 from gpusched._views.columns import Screen
 from gpusched._views.confirmation import confirmation_of
 from gpusched._views.console import say
@@ -20,7 +21,6 @@ from gpusched._views.feed import POLL_SECONDS, EventFeed, Progress
 from gpusched._views.live import panel_on
 from gpusched._views.overview import overview
 from gpusched._views.plain_lines import PlainLines
-from gpusched._views.winner import leading_trials
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def status_lines(
 
 def all_lines(run: RunSummary, folder: RunFolder, state: RunState) -> list[str]:
     shown = lines.opening(run.calls[-1].started, run, folder) if run.calls else []
-    shown += lines.provenance(run)
+    shown += lines.launches(run) + lines.files(run)
     for trial in run.every_trial():
         shown.append(_trial_line(trial, run, folder, state.live))
     shown += lines.waits(run.waiting) if state.live else []

@@ -20,9 +20,8 @@ from gpusched._record.folder import RunFolder
 from gpusched._record.recorder import append_error
 from gpusched._record.summary import widened
 from gpusched._views.edges import edge_of
+from gpusched._views.lines import evenly
 from gpusched._views.report import importance, page
-from gpusched._views.report.details import fair_limit
-from gpusched._views.report.plots import evenly
 from gpusched._views.report.scales import scale_for_curves, scale_for_values
 
 pytest.importorskip("plotly")
@@ -91,13 +90,11 @@ def test_what_counts_as_the_edge_of_a_range(value, span, edge):
     assert edge_of(value, span) == edge
 
 
-@given(st.lists(st.integers(0, 50)), st.integers(0, 500), st.integers(1, 9))
-def test_room_is_shared_fully_and_a_sample_keeps_its_ends(sizes, room, most):
-    limit = fair_limit(sizes, room)
-    assert sum(min(size, limit) for size in sizes) == pytest.approx(min(room, sum(sizes)))
-    sample = list(evenly(range(len(sizes)), most))
-    assert sample == sorted(set(sample)) and len(sample) == min(most, len(sizes))
-    assert not sizes or (sample[-1] == len(sizes) - 1 and (most == 1 or sample[0] == 0))
+@given(st.integers(0, 50), st.integers(1, 9))
+def test_a_sample_keeps_its_ends(size, most):
+    sample = list(evenly(range(size), most))
+    assert sample == sorted(set(sample)) and len(sample) == min(most, size)
+    assert not size or (sample[-1] == size - 1 and (most == 1 or sample[0] == 0))
 
 
 def test_the_failing_line_is_the_users_innermost_in_the_last_error_of_a_chain():
@@ -107,6 +104,7 @@ def test_the_failing_line_is_the_users_innermost_in_the_last_error_of_a_chain():
     head = "Traceback (most recent call last):\n"
     first = f"{head}{frame('a.py', 1)}KeyError\n\nDuring handling, another occurred:\n\n"
     last = head + frame("a.py", 2) + frame("b.py", 3) + frame("/v/site-packages/torch/x.py", 4)
+    last += frame("numpy/random/mtrand.pyx", 5)  # Cython names its files from the package on
     site = site_of(first + last + "ValueError")
     assert (site.file, site.line, site.source) == ("b.py", 3, "code 3")
     assert site_of("Command: sleep 9") is None

@@ -11,6 +11,7 @@ from gpusched._features.control import orders
 from gpusched._model.errors import GpuschedError, SetupError, one_line
 from gpusched._model.messages import peer_user
 from gpusched._record.folder import CONTROL_FILE, RunFolder
+from gpusched._record.repeat_plan import plans_in
 
 _TIMEOUT_SECONDS = 60.0
 _NOT_THE_OWNER = "Only the user who started a run can steer it."
@@ -32,7 +33,7 @@ def live_folder(path: str | None) -> RunFolder:
 
 def _live_study(root: RunFolder) -> RunFolder | None:
     studies = [*reversed(root.later_studies()), root]
-    studies += [RunFolder(path) for study in studies for path in study.path.glob("confirm*")]
+    studies += [repeats for study in studies for repeats, _ in plans_in(study)]
     return next((folder for folder in studies if folder.is_live()), None)
 
 

@@ -79,7 +79,7 @@ def _results(run: Run) -> Facts:
     return {
         "Run": run.folder.path.name,
         "Started": run.show_start(),
-        "State": run.show_state(),
+        "State": lines.state_name(summary, run.overall_state),
         "Running time": show_duration(lines.elapsed(summary, live)),
         "Trials": lines.tally(summary, live),
         "Goal": "-" if summary.is_queue else " and ".join(summary.directions),
@@ -124,10 +124,7 @@ def _arguments(typed: Invocation) -> Facts:
 def _code(run: RunSummary) -> Facts:
     commits = [f"{x.commit[:12]}{', dirty' * bool(x.dirty)}" for x in run.launches if x.commit]
     facts = {"git commit": " then ".join(dict.fromkeys(commits))} if commits else {}
-    for path, (first, *later) in run.sources.items():
-        changes = "".join(f", {v.digest[:12]} from trial {v.from_trial}" for v in later)
-        facts[os.path.normpath(run.name_of(path))] = first.digest[:12] + changes
-    return facts
+    return facts | {os.path.normpath(run.name_of(p)): lines.versions(run, p) for p in run.sources}
 
 
 def _space(run: RunSummary) -> Facts:

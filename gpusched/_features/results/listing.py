@@ -1,6 +1,5 @@
 """`gpusched list`."""
 
-import re
 import shlex
 import time
 from collections.abc import Callable, Sequence
@@ -59,11 +58,6 @@ class Run:
     def show_start(self) -> str:
         return time.strftime("%Y-%m-%d %H:%M", time.localtime(self.started))
 
-    def show_state(self) -> str:
-        state = self.overall_state
-        words = lines.state_words(self.summary, state) if state in lines.STATE_WORDS else state
-        return re.sub("^(is|was|has) ", "", words)
-
     def show_best(self) -> str:
         if front := self.summary.front():
             return f"front of {len(front)}"
@@ -113,7 +107,7 @@ def as_lines(runs: Sequence[Run], width: int) -> list[str]:
         [
             str(run.folder.path.relative_to(Path.cwd() / RUNS)),
             run.show_start(),
-            run.show_state(),
+            lines.state_name(run.summary, run.overall_state),
             str(run.trials),
             run.show_best(),
             "|",

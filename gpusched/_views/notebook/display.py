@@ -15,12 +15,11 @@ from gpusched._views import lines
 from gpusched._views.closing import closing
 from gpusched._views.console import say
 from gpusched._views.feed import EventFeed, LiveSummary, View
-from gpusched._views.loops import loop_advice, repeats
 from gpusched._views.notebook import kernel, markup
 from gpusched._views.notebook.failures import Failures
 from gpusched._views.notebook.markup import AMBER, GREY, Bundle, Line
 from gpusched._views.panel import make_panel
-from gpusched._views.plain_lines import lines_for
+from gpusched._views.plain_lines import continues_loop, lines_for, loop_advice
 from gpusched._views.wording import reworded
 
 _FRAME_SECONDS = 1.0
@@ -74,7 +73,7 @@ class NotebookDisplay(View):
                 self._earlier_warnings.add(reworded(event.text))  # it stands above the display
 
     def _begin(self, start: ev.RunStarted, summary: LiveSummary) -> None:
-        if repeats(start, self._start, summary.run):
+        if continues_loop(start, self._start, summary.run):
             self._notes |= {(text, GREY): None for text in loop_advice(start, summary.run)}
         elif self._start is None and not start.resumed:
             self._since, self._earlier_counts = start.call, summary.totals.copy()

@@ -1,6 +1,5 @@
 """A notebook's failed trials: each kind with its line, and a traceback to unfold."""
 
-import linecache
 from dataclasses import dataclass
 
 from gpusched._model.text import shorten
@@ -61,16 +60,10 @@ class Failures:
         advice = reworded(first.outcome.advice) if first.outcome else ""
         return Failure(
             f"{verb} {numbers} [{first.cause}] {with_cell_names(first.message)}",
-            tuple(filter(None, [_line(run, first), advice, *lines.other_messages(group)])),
+            tuple(
+                filter(None, [lines.site_line(run, first), advice, *lines.other_messages(group)])
+            ),
             f"Traceback of trial {first.number}" if traceback else f"Log of trial {first.number}",
             f"{traceback}\n\nMore: {lines.show_path(log)}".lstrip(),
             f"{self._id}-{first.number}",
         )
-
-
-def _line(run: RunSummary, trial: TrialSummary) -> str:
-    if not (site := trial.site):
-        return ""
-    source = site.source or shorten(linecache.getline(site.file, site.line).strip(), 200)
-    place = with_cell_names(f"{run.name_of(site.file)}, line {site.line}")
-    return f"{place}: {source}" if source else place

@@ -1,13 +1,11 @@
 """What opens for a trial: its attempts, curves, traceback and output, within a size.
 
-Where not all fits, the largest items are cut first, and the notable trials last.
+Where not all fits, long items are cut, but not those of the best trials and the first failures.
 """
 
 import itertools
-import math
-from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from gpusched._model.text import printable, shorten
@@ -16,13 +14,12 @@ from gpusched._record.error_log import details_by_attempt, end_of
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import AttemptSummary, TrialSummary
-from gpusched._views.lines import show_slot
+from gpusched._views.lines import evenly, show_slot, site_line
 from gpusched._views.logs import without_styles
 from gpusched._views.report import plots
 from gpusched._views.report.figures import MOST_METRICS
 from gpusched._views.report.table import as_script
 from gpusched._views.timeline import Series, Timeline
-from gpusched._views.wording import with_cell_names
 
 _NOTABLE = 20  # of the best, of the front, and of the first to fail in each way
 _OUTPUT_LINES, _OUTPUT_READ = 40, 2**14
@@ -37,7 +34,6 @@ class _Limits:
 
 
 _FULL = _Limits()
-_BYTES = _Limits(attempts=100, points=13, traceback=1, output=1)  # about what one of each takes
 
 
 @dataclass
@@ -52,39 +48,23 @@ class _Record:
     unreadable: list[str] = field(default_factory=list)
 
 
-def fair_limit(sizes: Iterable[int], room: float) -> float:
-    """The largest size to which the items can be cut so that they fit. Infinite if all do."""
-    ordered = sorted(sizes)
-    for place, size in enumerate(ordered):
-        if size * (left := len(ordered) - place) > room:
-            return max(0.0, room / left)
-        room -= size
-    return math.inf
-
-
 def details_of(
     timeline: Timeline, results: plots.Results, folder: RunFolder, room: int, left_out: list[str]
 ) -> bytes:
     """The trials' details as JSON, cut to `room` bytes if possible. Cuts go in `left_out`."""
     run, notable = timeline.run, _notable(results)
     records = [_read(t, timeline, folder, t.number in notable) for t in run.trials.values()]
-    aim = 0.9 * room
-    while True:  # the sizes are estimates, so it may take a second try
-        limits = _limits(records, aim)
-        data = as_script(_data(records, run, limits))
-        if len(data) <= room or aim < room / 100:
-            break
-        aim *= 0.9 * min(room / len(data), 0.8)
-    cuts = [
-        limits.attempts < _FULL.attempts and f"its last {limits.attempts} attempts",
-        limits.points < _FULL.points and f"{limits.points} points of each curve",
-        limits.traceback < _FULL.traceback and f"{limits.traceback:,} characters of its traceback",
-        limits.output < _FULL.output and f"the last {limits.output:,} characters of its output",
-    ]
-    if kept := ", ".join(cut for cut in cuts if cut):
+    limits = _FULL
+    while len(data := as_script(_data(records, run, limits))) > room and limits.output:
+        share = min(0.7, room / len(data))
+        attempts, *others = (int(share * most) for most in astuple(limits))
+        limits = _Limits(max(1, attempts), *others)
+    if limits != _FULL:
         left_out.append(
-            f"To keep this file small, a trial shows at most {kept}. The best trials and the "
-            "first to fail in each way show more; `gpusched logs` has any trial's whole logs."
+            f"To keep this file small, a trial shows at most its last {limits.attempts} attempts, "
+            f"{limits.points} points of each curve, {limits.traceback:,} characters of its "
+            f"traceback and the last {limits.output:,} characters of its output. The best trials "
+            "and the first to fail in each way show more; `gpusched logs` has the rest."
         )
     return data
 
@@ -92,7 +72,7 @@ def details_of(
 def _notable(results: plots.Results) -> set[int]:
     best = results.ranked()[:_NOTABLE]
     failed = [group[0] for group in results.run.failure_groups()[:_NOTABLE]]
-    return {trial.number for trial in [*best, *plots.evenly(results.front, _NOTABLE), *failed]}
+    return {trial.number for trial in [*best, *evenly(results.front, _NOTABLE), *failed]}
 
 
 def _read(trial: TrialSummary, timeline: Timeline, folder: RunFolder, is_notable: bool) -> _Record:
@@ -120,29 +100,6 @@ def _read(trial: TrialSummary, timeline: Timeline, folder: RunFolder, is_notable
     return record
 
 
-def _limits(records: list[_Record], room: float) -> _Limits:
-    def sizes(some: list[_Record]) -> dict[str, list[int]]:
-        found = {
-            "attempts": [len(r.trial.attempts) for r in some],
-            "points": [len(curve.x) for r in some for curve in r.curves.values()],
-            "traceback": list(map(len, {part for r in some for part in r.traceback})),
-            "output": [len(r.output) for r in some],
-        }
-        return {kind: [min(n, getattr(_FULL, kind)) for n in ns] for kind, ns in found.items()}
-
-    def totals(by_kind: dict[str, list[int]]) -> list[int]:
-        return [sum(items) * getattr(_BYTES, kind) for kind, items in by_kind.items()]
-
-    room -= sum(totals(sizes([r for r in records if r.is_notable]))) + 60 * len(records)
-    others = sizes([r for r in records if not r.is_notable])
-    share = fair_limit(totals(others), room)
-    limits = {
-        kind: int(min(getattr(_FULL, kind), fair_limit(items, share / getattr(_BYTES, kind))))
-        for kind, items in others.items()
-    }
-    return _Limits(**limits | {"attempts": max(1, limits["attempts"])})
-
-
 def _data(records: list[_Record], run: RunSummary, limits: _Limits) -> dict[str, Any]:
     texts: dict[str, int] = {}  # each once
     trials = {}
@@ -159,7 +116,7 @@ def _data(records: list[_Record], run: RunSummary, limits: _Limits) -> dict[str,
             "thinned": any(len(curve.x) > most.points for curve in record.curves.values()),
             "traceback": [texts.setdefault(printable(part), len(texts)) for part in parts],
             "failedAttempt": record.failed_attempt,
-            "site": site and texts.setdefault(site_line(run, trial), len(texts)),
+            "site": site and texts.setdefault(printable(site_line(run, trial)), len(texts)),
             "advice": trial.outcome
             and trial.outcome.advice
             and texts.setdefault(trial.outcome.advice, len(texts)),
@@ -171,13 +128,6 @@ def _data(records: list[_Record], run: RunSummary, limits: _Limits) -> dict[str,
         }
         trials[trial.number] = {k: v for k, v in details.items() if v or type(v) is int}
     return {"trials": trials, "texts": list(texts)}
-
-
-def site_line(run: RunSummary, trial: TrialSummary) -> str:
-    if not (site := trial.site):
-        return ""
-    place = with_cell_names(f"{run.name_of(site.file)}, line {site.line}")
-    return printable(f"{place}: {site.source}" if site.source else place)
 
 
 def _attempt(run: RunSummary, trial: TrialSummary, index: int, one: AttemptSummary) -> list[Any]:

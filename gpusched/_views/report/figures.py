@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
+from gpusched._views.lines import evenly
 from gpusched._views.report import plots, scales
 from gpusched._views.report.devices import OUTCOMES, gantt_chart, gpu_readings
 from gpusched._views.report.parameters import parameter_figures
@@ -73,7 +74,7 @@ def _front(results: Results, a: int, b: int) -> Figure:
 
 def _learning_curves(timeline: Timeline, results: Results, left_out: list[str]) -> Iterator[Figure]:
     run = timeline.run
-    leaders = plots.evenly(results.front, _BEST_CURVES) or results.ranked()
+    leaders = evenly(results.front, _BEST_CURVES) or results.ranked()
     if results.winner:
         leaders = [results.winner, *(trial for trial in leaders if trial is not results.winner)]
     metrics = dict(itertools.islice(timeline.metrics.items(), MOST_METRICS))
@@ -96,7 +97,7 @@ def _curves(
 ) -> Figure:
     best = [trial.number for trial in leaders if trial.number in curves][:_BEST_CURVES]
     others = [number for number in curves if number not in best]
-    sample = plots.evenly(others, _OTHER_CURVES)
+    sample = evenly(others, _OTHER_CURVES)
     name = "others" if len(sample) == len(others) else f"{len(sample)} of {len(others)} others"
     # One trace for all the other curves draws much faster than one for each.
     rest = _trace(name, mode="lines", line={"color": plots.FAINT, "width": 1})

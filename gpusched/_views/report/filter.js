@@ -82,7 +82,7 @@ function word(text) {
 
 // Each rule has a pattern, and makes a test of a row from what it captured. The first to match counts.
 const RULES = [
-  [`(?:trials? +#?|#)(\\d+(?:[ ,]+(?:and +)?(?:trial +#?|#)\\d+)*)${WORD_END}`,
+  [`(?:trials? +#?|#)(\\d+(?:[ ,]+(?:and +)?(?:trial +#?|#)\\d+)*):?${WORD_END}`,
     (numbers) => (row) => numbers.match(/\d+/g).map(Number).includes(row[0])],
   [`(${NAME}) *(${RELATION}) *(${VALUE})${WORD_END}`, comparison],
   [`(?:on +)?([cg]pu) *(\\d+(?: mig \\d+)?)${WORD_END}`,

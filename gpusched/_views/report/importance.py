@@ -11,9 +11,11 @@ import numpy
 import optuna
 
 from gpusched._model.events import Range
+from gpusched._record.ranking import sign_of
 from gpusched._record.trial_summary import TrialSummary
+from gpusched._study.quiet import quiet_optuna
 from gpusched._views.edges import is_number
-from gpusched._views.ranks import curve_sign, direction_sign, ranks
+from gpusched._views.ranks import curve_sign, ranks
 from gpusched._views.report.plots import Results, column
 from gpusched._views.timeline import Series
 
@@ -60,7 +62,7 @@ def shares_lost(results: Results, trials: Sequence[TrialSummary], index: int) ->
     """
     run = results.run
     complete = [trial for trial in trials if trial.state == "COMPLETE"]
-    values = [direction_sign(run, index) * value for value in column(complete, index)]
+    values = [sign_of(run.directions[index]) * value for value in column(complete, index)]
     lost, met = numpy.zeros(len(trials)), numpy.zeros(len(trials))
     is_complete = numpy.array([trial.state == "COMPLETE" for trial in trials])
     lost[is_complete], met[is_complete] = numpy.array(ranks(values)) * len(values), len(values)
@@ -93,18 +95,14 @@ def importances(parameters: Sequence[Parameter], losses: Mapping[int, float]) ->
     """
     if len(set(losses.values())) < 2:
         return {}
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
-        with warnings.catch_warnings():
+        with quiet_optuna(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of experimental features, and of few trials
             found = optuna.importance.get_param_importances(
                 _study_of(parameters, losses), evaluator=_evaluator(), normalize=False
             )
     except RuntimeError:  # no tree of the forest found anything to split on
         return {}
-    finally:
-        optuna.logging.set_verbosity(verbosity)
     total = sum(found.values())
     return {name: float(share / total) for name, share in found.items()} if total > 1e-12 else {}
 

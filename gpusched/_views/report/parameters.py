@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from gpusched._model.text import shorten
 from gpusched._model.units import counted
+from gpusched._record.ranking import sign_of
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._views.edges import edge_notes
-from gpusched._views.lines import show_value
-from gpusched._views.ranks import direction_sign, has_partial_result
+from gpusched._views.lines import evenly, show_value
+from gpusched._views.ranks import has_partial_result
 from gpusched._views.report import plots, scales
 from gpusched._views.report.importance import (
     Parameter,
@@ -48,7 +49,7 @@ def parameter_figures(results: Results, objectives: range, left_out: list[str]) 
     if most_assessed < len(assessed):
         left_out.append(f"The importances are from an even sample of {most_assessed:,} trials.")
     for index in objectives:
-        shares, note = _assess(results, plots.evenly(assessed, most_assessed), varied, index)
+        shares, note = _assess(results, evenly(assessed, most_assessed), varied, index)
         title = "Which parameters mattered" + plots.of_objective(run, index)
         yield _bars(shares, title) | {"note": note, "says_why": True}
         shown, notes = _sample(results, index, most_dots), edge_notes(run, index, results.winner)
@@ -59,8 +60,9 @@ def parameter_figures(results: Results, objectives: range, left_out: list[str]) 
 
 
 def _legend(results: Results, index: int) -> str:
-    marks = ["A diamond marks the front." if results.front else "A diamond marks the best value."]
-    marks += ["A star marks the confirmed best."] * bool(results.winner)
+    marks = ["A star marks the confirmed best."] * bool(results.winner)
+    if results.leaders != [results.winner]:
+        marks.append(f"A diamond marks the {'front' if results.front else 'best value'}.")
     if results.pruned:
         marks.append("A blue cross is a pruned trial, at its last value or else at the edge.")
     return " ".join([*marks, scales.note_on(plots.value_axis(results, index))]).strip()
@@ -70,7 +72,7 @@ def _sample(results: Results, index: int, most: int) -> Sequence[TrialSummary]:
     leading = [*filter(None, [results.winner]), *results.ranked(index)[: most // 10]]
     best = {trial.number: trial for trial in leading}
     others = [trial for trial in [*results.trials, *results.pruned] if trial.number not in best]
-    return [*best.values(), *plots.evenly(others, most - len(best))]
+    return [*best.values(), *evenly(others, most - len(best))]
 
 
 def _trials_to_assess(results: Results) -> list[TrialSummary]:
@@ -87,7 +89,7 @@ def _losses(
     if all(trial.state == "COMPLETE" for trial in trials):
         pairs = zip(trials, plots.column(trials, index), strict=True)
         values = {trial.number: value for trial, value in pairs if math.isfinite(value)}
-        sign = direction_sign(results.run, index)
+        sign = sign_of(results.run.directions[index])
         if scales.needs_log_scale(list(values.values())):
             return {n: sign * math.log(value) for n, value in values.items()}, "value's logarithm"
         if not scales.outliers(list(values.values())):
@@ -150,7 +152,7 @@ def _bars(shares: dict[str, float], title: str) -> Figure:
 
 
 def _named_ticks(names: Sequence[str], limit: int) -> Figure:
-    ticks = plots.evenly(range(len(names)), 40)
+    ticks = evenly(range(len(names)), 40)
     return {"tickvals": list(ticks), "ticktext": [label(names[n], limit) for n in ticks]}
 
 

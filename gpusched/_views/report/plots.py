@@ -7,17 +7,17 @@ and opens the trial on a click.
 import html
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from gpusched._model.text import printable, shorten
+from gpusched._record.ranking import best_first, sign_of
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
-from gpusched._views.ranks import direction_sign
+from gpusched._views.lines import evenly
 from gpusched._views.report.scales import scale_for_values
 from gpusched._views.timeline import Series, Timeline
 
 Figure = dict[str, Any]
-T = TypeVar("T")
 
 BLUE, RED, AMBER, FAINT = "#2f8be0", "#d55e00", "#e69f00", "rgba(136,136,136,0.45)"
 PRUNED_BLUE, GREEN = "#56b4e9", "#009e73"
@@ -64,9 +64,7 @@ class Results:
 
     def ranked(self, index: int = 0) -> list[TrialSummary]:
         """The feasible trials, the best in one objective first."""
-        sign = direction_sign(self.run, index)
-        feasible = (trial for trial in self.trials if trial.feasible)
-        return sorted(feasible, key=lambda trial: sign * (trial.values or ())[index])
+        return best_first(self.trials, self.run.directions[index], index) if self.trials else []
 
 
 def label(text: str, limit: int = 160) -> str:
@@ -101,14 +99,6 @@ def value_axis(results: Results, index: int) -> Figure:
 
 def column(trials: Sequence[TrialSummary], index: int) -> list[float]:
     return [(trial.values or ())[index] for trial in trials]
-
-
-def evenly(items: Sequence[T], most: int) -> Sequence[T]:
-    """An evenly spaced sample. It has the last item and, unless `most` is 1, the first."""
-    if len(items) <= most:
-        return items
-    last, gaps = len(items) - 1, max(1, most - 1)
-    return [items[last - n * last // gaps] for n in reversed(range(most))]
 
 
 def thinned(curve: Series, most: int) -> tuple[list[int], list[float]]:
@@ -149,7 +139,7 @@ def dots(
         elif (last := results.last_value(trial)) is not None:
             kind, value = _PRUNED_AT_VALUE, last
         else:
-            kind, value = _PRUNED_AT_EDGE, 0.5 + 0.48 * direction_sign(results.run, index)
+            kind, value = _PRUNED_AT_EDGE, 0.5 + 0.48 * sign_of(results.run.directions[index])
         traces[kind]["x"].append(at)
         traces[kind]["y"].append(value)
         traces[kind]["customdata"].append(trial.number)

@@ -5,7 +5,7 @@ import os
 import shlex
 import textwrap
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpusched._model.text import HIDDEN_PASSWORD, printable, shorten
@@ -17,8 +17,7 @@ from gpusched._record.trial_summary import TrialSummary
 from gpusched._views import lines
 from gpusched._views.confirmation import Confirmation
 from gpusched._views.edges import edge_notes
-from gpusched._views.report.details import site_line
-from gpusched._views.report.plots import Results, evenly
+from gpusched._views.report.plots import Results
 from gpusched._views.status import RunState
 from gpusched._views.timeline import Timeline
 
@@ -55,7 +54,7 @@ def overview(
     winner = confirmed.first if confirmed and not run.is_confirmation else None
     until = ", to its last event" * (state.name == "killed")
     facts = {
-        "State": text(_state_name(run, state)),
+        "State": text(lines.state_name(run, state.name)),
         "Trials": text(lines.tally(run)),
         f"Running time{until}": show_duration(timeline.clock),
         "GPUs in use": _share((c.busy_gpu_seconds, c.gpu_seconds) for c in run.calls),
@@ -85,21 +84,13 @@ def overview(
         when = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(run.last_time))
         about = f"Study {lines.study_label(run)} on {start.host} ({models or 'CPU'}), as of {when}."
         yield f'<p class="note">{text(about)} {text(ended.message if ended else "")}</p>'
-    for block in (lines.warnings(run), lines.provenance(run)):
+    for block in (lines.warnings(run), lines.launches(run) + lines.files(run)):
         if block:
             yield "<pre>" + text(textwrap.dedent("\n".join(block))) + "</pre>"
     for line in state.node_lines:
         yield f'<p class="note">{text(line)}</p>'
     if command := dashboard_command(run, folder):
         yield f'<p class="note">For deeper analysis: <code>{text(command)}</code></p>'
-
-
-def _state_name(run: RunSummary, state: RunState) -> str:
-    call = run.calls[-1] if run.calls else None
-    if call and state.name == "running" and not call.ended and (call.draining or call.paused):
-        return "finishing" if call.draining else "paused"
-    is_early = call and state.name == "interrupted" and call.finished_early
-    return "finished early" if is_early else state.name
 
 
 def _share(busy_and_held: Iterable[tuple[float, float]]) -> str:
@@ -130,7 +121,7 @@ def ranking(ranked: Confirmation, run: RunSummary) -> str:
 
 
 def front(results: Results, left_out: list[str]) -> str:
-    run, shown = results.run, evenly(results.front, _MOST_OF_FRONT)
+    run, shown = results.run, lines.evenly(results.front, _MOST_OF_FRONT)
     if not shown:
         return ""
     if len(shown) < len(results.front):
@@ -155,7 +146,7 @@ def failures(run: RunSummary, folder: RunFolder) -> Iterator[str]:
     shown, rest = groups[:_MOST_GROUPS], groups[_MOST_GROUPS:]
     for index, group in enumerate(shown):
         first = group[0]
-        where = site_line(run, first) if _share_a_line(group) else ""
+        where = lines.site_line(run, first) if len({t.site for t in group}) == 1 else ""
         numbers = ", ".join(link(trial.number) for trial in group[:_MOST_NUMBERS])
         more = f" and {len(group) - _MOST_NUMBERS} more" if len(group) > _MOST_NUMBERS else ""
         others = "".join(f"<br>{text(other)}" for other in lines.other_messages(group))
@@ -169,10 +160,6 @@ def failures(run: RunSummary, folder: RunFolder) -> Iterator[str]:
         )
     if rest:
         yield f"<p>{sum(map(len, rest))} more failed in other ways; the table has them all.</p>"
-
-
-def _share_a_line(group: Sequence[TrialSummary]) -> bool:
-    return len({trial.site for trial in group}) == 1
 
 
 def _error_log(trial: TrialSummary, folder: RunFolder, most: int) -> str:
