@@ -38,7 +38,7 @@ def test_failures_stop_nothing_but_set_the_exit_status(lab):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_resume_runs_what_is_left_of_standard_input(lab, stop):
-    jobs = f"echo a >> done\n{HOLD}; echo b >> done\necho c >> done\necho c >> done\n"
+    jobs = f"echo a | tee -a done\n{HOLD}; echo b >> done\necho c >> done\necho c >> done\n"
     job = lab.start("queue", "--cpu-slots", 1, "-", stdin=jobs)
     lab.wait_for_file("held")
     assert [trial["state"] for trial in lab.trials()] == ["COMPLETE", "RUNNING", *["WAITING"] * 2]
@@ -47,8 +47,8 @@ def test_resume_runs_what_is_left_of_standard_input(lab, stop):
     (lab.path / "go").touch()
     lab.cli("resume")
     assert done(lab) == list("abcc")
-    lab.cli("replay", 0)
-    assert done(lab) == list("abcca")
+    assert "a" in lab.cli("replay", 0).out.splitlines()
+    assert done(lab) == list("abcc")  # a replay leaves the user's files as they are
 
 
 def test_secrets_in_jobs_are_not_stored_and_never_replaced_by_a_stand_in(lab):
@@ -102,7 +102,7 @@ def test_a_pasted_script_does_what_its_author_meant(lab):
     (lab.path / "launch.sh").write_text("{ sleep 0.7; echo $1 >> done; exit $2; } &\n")
     jobs = f"""#!/bin/bash
         export SEED=7
-        nohup sh -c 'sleep 0.7; echo $SEED >> done' > log 2>&1 &
+        nohup sh -c 'sleep 0.7; echo $SEED >> done; echo seed $SEED >&3' 3>&1 > log 2>&1 &
         setsid -f sh -c 'sleep 0.7; echo b >> done' > log 2>&1
         sh launch.sh c 0
         {sys.executable} -c 'while True: print(1)' | head -n 1
@@ -115,8 +115,7 @@ def test_a_pasted_script_does_what_its_author_meant(lab):
     lab.cli("queue", "--cpu-slots", 4, "-", stdin=jobs, status=1)
     assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 4 + ["FAIL"] * 3
     assert sorted(done(lab)) == list("78bc")
-    lab.cli("replay", 0)
-    assert done(lab)[-1] == "7"
+    assert "seed 7" in lab.cli("replay", 0).out
 
 
 def test_the_jobs_below_a_wait_start_after_those_above_also_on_resume(lab):
