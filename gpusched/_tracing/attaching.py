@@ -11,9 +11,9 @@ from contextlib import suppress
 
 from gpusched._model.interpreter import python_command
 from gpusched._tracing.calls import open_memories
-from gpusched._tracing.notifications import answer_next, install_listener
+from gpusched._tracing.notifications import answer_next
 from gpusched._tracing.rewriting import REQUEST_MARK
-from gpusched._tracing.seccomp import trace_path_calls
+from gpusched._tracing.seccomp import install_listener, trace_path_calls
 from gpusched._tracing.syscalls import syscalls_on, this_machine
 from gpusched._tracing.tracer import Tracer
 from gpusched._tracing.views import Use, View, error
@@ -23,10 +23,10 @@ _REDIRECT, _TRACE, _LISTEN = "redirect", "trace", "listen"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def redirect(view: View, changes_only: bool = False) -> None:
+def redirect(view: View, changes_only: bool = False, logs: tuple[int, ...] = ()) -> None:
     """This process sees the view for life. Raises OSError with the reason if it cannot."""
     _start_helper(view, _REDIRECT).close()
-    trace_path_calls(changes_only)
+    trace_path_calls(changes_only, logs)
     try:
         request(_keep_view)
     except OSError:

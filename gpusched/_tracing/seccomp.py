@@ -19,6 +19,7 @@ _KILL = 0x80000000
 _SET_NO_NEW_PRIVS, _SET_FILTER = 38, 1
 _ALL_THREADS, _KEEP_SPECULATION, _NEW_LISTENER, _ERRNO_FOR_THREADS, _NO_EINTR = 1, 4, 8, 16, 32
 _EMPTY_PATH, _IO_URING_SETUP = 0x1000, 425
+_MOST_LOGS = 100  # a jump in a filter has only eight bits
 _SETS_LOCK = 6, 7, 37, 38  # F_SETLK, F_SETLKW, F_OFD_SETLK and F_OFD_SETLKW
 # The flags with which shm_open and Python's mkstemp make a file.
 _TEMPORARY = (os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW | os.O_CLOEXEC,)
@@ -26,18 +27,21 @@ _TEMPORARY = (os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW | os.O_CLOEXEC,
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def trace_path_calls(changes_only: bool) -> None:
+def trace_path_calls(changes_only: bool, logs: Sequence[int]) -> None:
     """From now on, a tracer sees each call that uses a path, or those that a listener would."""
-    rules = dict(_rules(_TRACE, changes_only, with_temporary=not changes_only))
+    rules = dict(_rules(_TRACE, changes_only, not changes_only, logs))
     # A call that goes to a listener would pass the tracer by.
     rules[this_machine().seccomp] = _by_flag(1, _NEW_LISTENER, _FAIL | errno.EBUSY, _ALLOW)
     # A 32-bit program has other numbers for its calls, and would not be redirected.
     _install(_program(rules, _ALLOW if changes_only else _KILL), 0)
 
 
-def notify_of_changes(with_temporary: bool) -> int:
-    """From now on, each call that may change or lock a file waits for the returned listener."""
-    program, flags = listener_program(with_temporary), _NEW_LISTENER | _ERRNO_FOR_THREADS
+def install_listener(with_temporary: bool = False, logs: tuple[int, ...] = ()) -> int:
+    """From now on, each call that may change or lock a file waits for the returned listener.
+
+    `with_temporary`: so do mkstemp and shm_open. `logs`: so does each write to these descriptors.
+    """
+    program, flags = listener_program(with_temporary, logs), _NEW_LISTENER | _ERRNO_FOR_THREADS
     try:
         return _install(program, flags | _NO_EINTR)
     except OSError:  # Linux has that flag since 5.19
@@ -45,17 +49,19 @@ def notify_of_changes(with_temporary: bool) -> int:
 
 
 @cache
-def listener_program(with_temporary: bool) -> bytes:
-    return _program(dict(_rules(_NOTIFY, True, with_temporary)))
+def listener_program(with_temporary: bool, logs: tuple[int, ...]) -> bytes:
+    return _program(dict(_rules(_NOTIFY, True, with_temporary, logs)))
 
 
 def _rules(
-    action: int, changes_only: bool, with_temporary: bool
+    action: int, changes_only: bool, with_temporary: bool, logs: Sequence[int]
 ) -> Iterator[tuple[int, list[Instruction]]]:
     yield _IO_URING_SETUP, _always(_FAIL | errno.ENOSYS)  # its requests pass all filters by
     for number, syscall in syscalls_on(this_machine()).items():
         if syscall.name == "fcntl":
             yield number, _by_value(1, _SETS_LOCK, action, _always(_ALLOW))
+        elif syscall.name == "write":
+            yield number, _by_value(0, logs[:_MOST_LOGS], action, _always(_ALLOW))
         elif syscall.name == "flock":
             yield number, _by_flag(1, fcntl.LOCK_NB, _ALLOW, action)
         elif syscall.name == "newfstatat" and not changes_only:  # glibc's fstat has no path

@@ -13,6 +13,7 @@ class Effect(enum.Enum):
     READ = enum.auto()
     LIST = enum.auto()
     LOCK = enum.auto()
+    WRITE = enum.auto()  # to a file that is open already. The call's flags are its count of bytes
     APPEND = enum.auto()
     UPDATE = enum.auto()  # it may be written in place, as after open(path, "r+")
     OVERWRITE = enum.auto()
@@ -25,7 +26,12 @@ class Effect(enum.Enum):
 
     @property
     def changes(self) -> bool:
-        return self not in (Effect.LOOK, Effect.READ, Effect.LIST, Effect.LOCK)
+        return self not in (Effect.LOOK, Effect.READ, Effect.LIST, Effect.LOCK, Effect.WRITE)
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether a listener hears of it."""
+        return self not in (Effect.LOOK, Effect.READ, Effect.LIST)
 
 
 def effect_of_open(flags: int) -> Effect:
@@ -122,6 +128,7 @@ _SYSCALLS = (
     Syscall("creat", (85, None), (_file(Effect.OVERWRITE),)),
     Syscall("truncate", (76, 45), (_file(Effect.OVERWRITE),)),
     Syscall("ftruncate", (77, 46), (_descriptor(Effect.UPDATE),)),
+    Syscall("write", (1, 64), (_descriptor(Effect.WRITE),), flags=2),
     Syscall("getdents64", (217, 61), (_descriptor(Effect.LIST),)),
     Syscall("fcntl", (72, 25), (_descriptor(Effect.LOCK),)),
     Syscall("flock", (73, 32), (_descriptor(Effect.LOCK),)),

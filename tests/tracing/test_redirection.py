@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpusched._features.files.private.paths import PathMap
+from gpusched._features.files.redirection import PathMap
 from gpusched._tracing.views import resolve
 
 
@@ -40,8 +40,8 @@ def test_proc_links_openat2_and_sockets_reach_the_private_version(lab):
     (lab.path / "out").mkdir()
     source = f"""
     import ctypes, errno, socket, struct
-    from gpusched._features.files.private.redirection import redirect
-    redirect({{os.path.abspath("out"): {str(own.parent)!r}}})
+    from gpusched._features.files.redirection import PathMap, attaching
+    attaching.redirect(PathMap({{os.path.abspath("out"): {str(own)!r}}}))
 
     here, libc = os.open(".", os.O_RDONLY), ctypes.CDLL(None, use_errno=True)
     for path in ("/proc/self/cwd/out/a", f"/dev/fd/{{here}}/out/b", "/proc/self/root" + os.getcwd() + "/out/c"):
@@ -67,8 +67,8 @@ def test_proc_links_openat2_and_sockets_reach_the_private_version(lab):
 def test_a_listener_hears_of_changes_and_not_of_reading(lab):
     source = """
     import socket
-    from gpusched._tracing.notifications import answer_next, install_listener, obstacle
-    assert obstacle() is None
+    from gpusched._tracing.notifications import answer_next
+    from gpusched._tracing.seccomp import install_listener
     ours, theirs = socket.socketpair()
     if not os.fork():
         socket.send_fds(theirs, [b"!"], [install_listener()])

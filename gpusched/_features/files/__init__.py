@@ -1,1 +1,1 @@
-"""Files that several trials write: a warning when they overwrite one, and --private."""
+"""Files that several trials write: each trial gets its own version of a path that clashes."""

@@ -6,10 +6,12 @@ import pickle
 import socket
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
-from gpusched._features.files.private.paths import PathMap
+from gpusched._features.files.redirection import PathMap
 from gpusched._tracing import attaching
-from gpusched._tracing.notifications import install_listener
+from gpusched._tracing.calls import place_of
+from gpusched._tracing.seccomp import install_listener
 from gpusched._tracing.syscalls import Effect
 from gpusched._tracing.views import Use, is_within
 
@@ -17,16 +19,20 @@ VERSIONS = "GPUSCHED_PRIVATE"  # as JSON, the place of each path that --private 
 OBSERVER = "GPUSCHED_OBSERVER"  # as JSON, the arguments of a Reporter
 
 
+@dataclass
 class IsolateFiles:
+    logs: dict[int, str]  # by descriptor, the files that the script holds open
+
     @contextmanager
     def around(self, trial: object) -> Iterator[None]:
         places = json.loads(os.environ.pop(VERSIONS, "{}"))
         observer = os.environ.pop(OBSERVER, None)
         reporter = Reporter(*json.loads(observer)) if observer else None
+        logs = tuple(n for n, path in self.logs.items() if place_of(os.getpid(), n) == path)
         if reporter and not (places or reporter.places):
-            reporter.observe_writes()
+            reporter.observe_writes(logs)
         elif places := places | (reporter.places if reporter else {}):
-            attaching.redirect(PathMap(places, reporter))
+            attaching.redirect(PathMap(places, reporter), logs=logs)
         yield
 
 
@@ -39,13 +45,13 @@ class Reporter:
         self._connection: socket.socket | None = None
         self._reported: set[tuple[str, Effect]] = set()
 
-    def observe_writes(self) -> None:
+    def observe_writes(self, logs: tuple[int, ...]) -> None:
         """Uses a seccomp listener, or else a tracer. With neither, the scheduler is told."""
         try:
-            listener = install_listener()
+            listener = install_listener(logs=logs)
         except OSError:
             try:
-                attaching.redirect(PathMap({}, self), changes_only=True)
+                attaching.redirect(PathMap({}, self), changes_only=True, logs=logs)
             except OSError:
                 self._report(None)
         else:
@@ -58,7 +64,7 @@ class Reporter:
             self._report(uses)
 
     def _is_news(self, use: Use) -> bool:
-        if use.effect.changes or use.effect == Effect.LOCK:
+        if use.effect.is_observed:
             return True
         is_private = any(
             is_within(use.path, path)

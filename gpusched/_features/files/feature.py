@@ -11,8 +11,14 @@ from typing import TYPE_CHECKING
 
 from gpusched._engine.protocols import Hook
 from gpusched._features.files.extension import IsolateFiles
-from gpusched._features.files.places import base_of, shown, storage_files
-from gpusched._features.files.private.redirection import obstacle
+from gpusched._features.files.places import (
+    base_of,
+    open_logs,
+    shown,
+    storage_files,
+    with_temporary_files,
+)
+from gpusched._features.files.redirection import obstacle
 from gpusched._features.files.sharing.appends import Appends
 from gpusched._features.files.sharing.clashes import Clashes
 from gpusched._features.files.sharing.exempt import Exemptions
@@ -22,7 +28,6 @@ from gpusched._features.files.sharing.roots import Roots
 from gpusched._features.files.sharing.store import Store
 from gpusched._features.files.sharing.watch import Clash, Watch
 from gpusched._features.files.sharing.writes import WriteLog
-from gpusched._features.files.temporary import with_temporary_files
 from gpusched._tracing.seccomp import listener_program
 
 if TYPE_CHECKING:
@@ -32,15 +37,16 @@ if TYPE_CHECKING:
 
 @contextmanager
 def shared_files(search: "Search") -> Iterator[Callable[["Parts"], Hook] | None]:
-    search.work.extensions.insert(0, IsolateFiles())
+    logs = open_logs()
+    search.work.extensions.insert(0, IsolateFiles(logs))
     if any(path == path.parent for path in search.settings.shared):
         yield None
         return
     with suppress(OSError):  # an unknown machine is explained when a trial cannot be observed
-        listener_program(False)  # made now, so that forked trials have it
+        listener_program(False, tuple(logs))  # made now, so that forked trials have it
     _load_cuda_module()
     with ExitStack() as resources:
-        yield partial(_make_hook, resources, bool(search.hooks.callbacks))
+        yield partial(_make_hook, resources, logs, bool(search.hooks.callbacks))
 
 
 def _load_cuda_module() -> None:
@@ -50,7 +56,9 @@ def _load_cuda_module() -> None:
             subprocess.run(["nvidia-modprobe", "-u", "-c=0"], capture_output=True, timeout=30)
 
 
-def _make_hook(resources: ExitStack, has_callbacks: bool, parts: "Parts") -> Hook:
+def _make_hook(
+    resources: ExitStack, logs: dict[int, str], has_callbacks: bool, parts: "Parts"
+) -> Hook:
     run, folder, settings = parts.recorder.summary, parts.recorder.folder, parts.settings
     base, home = base_of(run), folder.home / "private" / f"automatic-{run.calls[-1].started.call}"
     private = (each for path in settings.private for each in with_temporary_files(path))
@@ -66,7 +74,7 @@ def _make_hook(resources: ExitStack, has_callbacks: bool, parts: "Parts") -> Hoo
     def on_clash(clash: Clash) -> None:
         parts.disk_thread.mailbox.post(lambda: clashes.add(clash))
 
-    watch = Watch(log, Appends(), roots, exemptions, on_clash)
+    watch = Watch(log, Appends(logs), roots, exemptions, on_clash)
     clashes, store = Clashes(parts, watch, name), Store(home / "versions", log)
     observer = resources.enter_context(closing(Observer()))
     return SharedFiles(parts, observer, watch, clashes, store, name, has_callbacks)

@@ -1,6 +1,9 @@
-"""Where a run and its study lie, and how paths are shown to its user."""
+"""The files of a run, its study and its script, and how paths are shown to its user."""
 
+import fcntl
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpusched._record.summary import RunSummary
@@ -10,6 +13,11 @@ from gpusched._study.storage.proxy import storage_url
 if TYPE_CHECKING:
     import optuna
 
+_TEMPORARY_NAMES = (
+    *("{name}.tmp", "{name}.temp", "{name}.part", "{name}.partial"),
+    *("{name}_tmp", ".{name}.tmp", "{stem}.tmp"),
+)
+
 
 def base_of(run: RunSummary) -> str:
     return os.path.realpath(run.invocation.cwd if run.invocation else ".")
@@ -17,6 +25,24 @@ def base_of(run: RunSummary) -> str:
 
 def shown(path: object, base: str) -> str:
     return str(path).removeprefix(f"{base}/")
+
+
+def with_temporary_files(path: Path) -> list[Path]:
+    """With the usual names of a file that is written first and then renamed to the path."""
+    names = (form.format(name=path.name, stem=path.stem) for form in _TEMPORARY_NAMES)
+    return [path, *(each for each in map(path.with_name, names) if not os.path.lexists(each))]
+
+
+def open_logs() -> dict[int, str]:
+    """By descriptor, the files that this process holds open to add to, such as a CSV table."""
+    found = {}
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            path = os.readlink(f"/proc/self/fd/{descriptor}")
+            if descriptor > 2 and flags & (os.O_WRONLY | os.O_APPEND) and os.path.isfile(path):
+                found[descriptor] = path
+    return found
 
 
 def storage_files(study: "optuna.Study") -> list[str]:

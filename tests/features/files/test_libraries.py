@@ -1,25 +1,51 @@
 """The real libraries' checkpoints, saved to one path by trials side by side."""
 
+import sys
+import textwrap
+
 import pytest
-from lab import needs
+from lab import PRELUDE, needs
+from test_sharing import HARNESS
 
 pytestmark = pytest.mark.frameworks
 
+SEARCH = """
+study = optuna.create_study()
+study.optimize(objective, n_trials=3)
+print("RESULT", [trial.value for trial in study.trials], last())
+"""
+COMMAND = """
+from types import SimpleNamespace
+print("loss:", objective(SimpleNamespace(number=int(sys.argv[1]))))
+"""
 
-def run_three_trials(lab, source):
-    """Each trial must return its number, as read from its checkpoint. So must `last()`, for 2."""
-    source += """
-    study = optuna.create_study()
-    study.optimize(objective, n_trials=3)
-    print("RESULT", [trial.value for trial in study.trials], last())
-    """
-    job = lab.run(source, "--cpu-slots", 2)
-    assert "RESULT [0.0, 1.0, 2.0] 2.0" in job.out, job.err
-    assert "its own version" in job.err and "one at a time" not in job.err
+
+@pytest.fixture(params=["script", "without ptrace", "sweep"])
+def check(request, lab):
+    """Each trial must return its number, as read from its checkpoint."""
+
+    def as_script(source):
+        is_forbidden = request.param == "without ptrace"
+        start = HARNESS + "forbid('ptrace')\n" * is_forbidden
+        job = lab.run(start + textwrap.dedent(source) + SEARCH, "--cpu-slots", 2)
+        assert "RESULT [0.0, 1.0, 2.0] 2.0" in job.out, job.err
+        assert ("its own version" in job.err) != is_forbidden
+        assert job.err.count("one at a time") == is_forbidden
+
+    def as_command(source):
+        lab.write(textwrap.dedent(source) + COMMAND, "train.py", PRELUDE)
+        options = "--cpu-slots", 2, "--metric", "loss", "--direction", "min", "--sampler", "grid"
+        job = lab.cli(
+            "sweep", "-p", "x=int(0,1)", *options, "--", sys.executable, "train.py", "{x}"
+        )
+        assert sorted((t["params"]["x"], t["values"]) for t in lab.trials()) == [(0, [0]), (1, [1])]
+        assert "its own version" in job.err and "one at a time" not in job.err
+
+    return as_command if request.param == "sweep" else as_script
 
 
 @needs("torch", "safetensors")
-def test_torch_and_safetensors(lab):
+def test_torch_and_safetensors(check):
     source = """
     import torch, safetensors.torch
 
@@ -35,11 +61,11 @@ def test_torch_and_safetensors(lab):
         assert len(list(torch.utils.data.DataLoader(range(4), num_workers=1))) == 4
         return last()
     """
-    run_three_trials(lab, source)
+    check(source)
 
 
 @needs("lightning")
-def test_lightnings_model_checkpoint(lab):
+def test_lightnings_model_checkpoint(check):
     source = """
     import lightning, torch
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -65,11 +91,11 @@ def test_lightnings_model_checkpoint(lab):
         trainer.fit(Model(trial.number), torch.utils.data.DataLoader(range(2)))
         return last()
     """
-    run_three_trials(lab, source)
+    check(source)
 
 
 @needs("keras", "torch", "h5py")
-def test_keras_weights(lab):
+def test_keras_weights(lab, check):
     lab.env["KERAS_BACKEND"] = "torch"
     source = """
     import keras
@@ -87,11 +113,11 @@ def test_keras_weights(lab):
         model(trial.number).save_weights("best.weights.h5")
         return last()
     """
-    run_three_trials(lab, source)
+    check(source)
 
 
 @needs("transformers", "accelerate", "safetensors")
-def test_transformers_output_dir(lab):
+def test_transformers_output_dir(check):
     source = """
     import safetensors.torch, torch
     from transformers import Trainer, TrainingArguments
@@ -114,4 +140,4 @@ def test_transformers_output_dir(lab):
         Trainer(Model(trial.number), arguments, train_dataset=[{"x": 0}] * 8).train()
         return last()
     """
-    run_three_trials(lab, source)
+    check(source)

@@ -5,6 +5,7 @@ import shlex
 import sys
 import tempfile
 
+import pytest
 from lab import TWO_RANKS
 
 from gpusched._features.files.private import trees
@@ -68,6 +69,7 @@ def test_every_spelling_and_writer_reaches_the_trials_own_version(lab, method):
     assert content(lab.folder / "private/before-0") == {"best.pt": "old", "out/sub/stale": "stale"}
 
 
+@pytest.mark.slow
 def test_a_killed_run_loses_nothing_and_resumes_from_the_original(lab):
     (lab.path / "out").mkdir()
     (lab.path / "out/model").write_text("old")
@@ -225,6 +227,7 @@ def test_what_cannot_be_private_is_refused(lab):
     assert not (lab.path / "gpusched-runs").exists()
 
 
+@pytest.mark.slow
 def test_a_storage_stays_shared_modes_are_kept_and_a_failed_placement_fails_the_run(lab):
     job = lab.python("""
     import errno, shutil

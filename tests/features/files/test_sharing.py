@@ -116,6 +116,7 @@ def test_each_trial_reads_back_its_own_file_and_the_last_ones_stays(lab, method)
     assert "Warning" not in said
 
 
+@pytest.mark.slow
 def test_any_way_of_writing_one_path_stays_parallel(lab):
     source = """
     def by_other_programs(trial):
@@ -172,6 +173,7 @@ def test_any_way_of_writing_one_path_stays_parallel(lab):
         assert "own version" in said and "Warning" not in said, case
 
 
+@pytest.mark.slow
 def test_a_file_that_goes_with_a_record_is_the_record_holders(lab):
     source = """
     def by_the_studys_best(trial):
@@ -202,6 +204,87 @@ def test_a_file_that_goes_with_a_record_is_the_record_holders(lab):
         assert "Warning" not in said, case
 
 
+def test_a_discarded_attempt_leaves_no_lines_and_no_temporary_file(lab):
+    source = """
+    import tempfile
+
+    def logged_by_the_script(trial):
+        print("began", trial.number, file=table)
+        together(trial)
+        if trial.number in (0, 2):
+            after(1)
+        Path("model.pt").write_text(str(trial.number))
+        print("ended", trial.number, file=table)
+        return 0
+
+    def held_open(trial):
+        with open("log", "a", buffering=1) as log:
+            print("began", trial.number, file=log)
+            together(trial)
+            if trial.number < 2:
+                Path("model.pt").write_text(str(trial.number))
+            together(trial, "saved")
+        return 0
+
+    def renamed_into_place(trial):
+        with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as file:
+            file.write(str(trial.number))
+        together(trial)
+        os.replace(file.name, "model.pt")
+        return 0
+
+    table = open(HOME / "table", "w", buffering=1)
+    print("header", file=table)
+    search(logged_by_the_script, 4, look=lambda: sorted(open(table.name)))
+    search(held_open, 3, look=sorted_log)
+    search(renamed_into_place, 2, before=f"touch {HOME}/signs/renamed_into_place/-2")
+    """
+    for case, said in compare(lab, source).items():
+        assert "own version" in said and "Warning" not in said, case
+
+
+def test_a_trial_that_meets_a_file_in_the_making_runs_again(lab):
+    source = """
+    def header_if_missing(trial):
+        is_new = not os.path.exists("log")
+        together(trial)
+        with open("log", "a") as log:
+            log.write("trial,top1\\n" * is_new + f"{trial.number},0.5\\n")
+        return 0
+
+    def downloaded(trial):
+        if trial.number == 0:
+            with open("data", "w", buffering=1) as file:
+                print(1, file=file)
+                time.sleep(0.1)
+                together(trial), together(trial, "read")
+                print(2, file=file)
+            return 3
+        together(trial)
+        total = sum(map(int, open("data")))
+        together(trial, "read")
+        return total
+
+    def unpacked(trial):
+        if trial.number == 0:
+            os.mkdir("data")
+            together(trial), together(trial, "read")
+            return Path("data/rows").write_text("1")
+        together(trial)
+        try:
+            return int(Path("data/rows").read_text())
+        finally:
+            together(trial, "read")
+
+    search(header_if_missing, 4, look=lambda: [open("log").readline(), sorted_log()])
+    search(downloaded, 3)
+    search(unpacked, 3)
+    """
+    for case, said in compare(lab, source).items():
+        assert "Warning" not in said, case
+
+
+@pytest.mark.slow
 def test_a_trial_that_builds_on_a_file_runs_after_the_others(lab):
     source = """
     def rewritten(trial):
@@ -251,11 +334,12 @@ def test_trials_take_turns_where_they_cannot_have_versions(lab, calls, reason):
         assert reason in said and said.count(SERIAL) == 1
 
 
+@pytest.mark.slow
 def test_a_tracer_observes_writes_where_no_listener_can(lab):
     source = """
     from gpusched._features.files import extension
 
-    def refuse():
+    def refuse(logs):
         raise OSError("as under gVisor")
 
     extension.install_listener = refuse
@@ -286,6 +370,9 @@ def test_logs_databases_locks_and_own_files_are_no_clash(lab):
             database.close()
             with open("x.lock", "w") as lock, open("data", "r+") as data:
                 fcntl.flock(lock, fcntl.LOCK_EX), data.read()
+                for stale in Path().glob("user-*"):
+                    stale.unlink()
+                Path(f"user-{me}").write_text(me)
         os.makedirs("models/hub", exist_ok=True)
         own = f"/proc/self/fd/{os.memfd_create('x')}"
         for name in ("models/hub/x", os.devnull, "/dev/stdout", "link", own, "on-purpose"):
@@ -327,6 +414,7 @@ def test_commands_of_a_sweep_and_jobs_of_a_queue(lab):
     assert sorted((lab.path / "all.log").read_text().split()) == ["1", "1", "2", "2"]
 
 
+@pytest.mark.slow
 def test_a_resumed_trial_goes_on_with_its_own_version(lab):
     lab.write("""
     def objective(trial):

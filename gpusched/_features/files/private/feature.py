@@ -13,8 +13,8 @@ from gpusched._engine.protocols import Hook
 from gpusched._features.files.extension import VERSIONS
 from gpusched._features.files.places import base_of, shown, storage_files
 from gpusched._features.files.private import trees
-from gpusched._features.files.private.redirection import obstacle
 from gpusched._features.files.private.versions import Versions
+from gpusched._features.files.redirection import obstacle
 from gpusched._model.errors import RunFailed, SetupError, one_line
 from gpusched._model.units import show_size
 from gpusched._record.folder import RunFolder

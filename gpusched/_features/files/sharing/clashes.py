@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from gpusched._features.files.private import trees
-from gpusched._features.files.private.redirection import obstacle
+from gpusched._features.files.redirection import obstacle
 from gpusched._features.files.sharing.roots import numbered_part
 from gpusched._features.files.sharing.undo import undo
 from gpusched._features.files.sharing.watch import Clash, Watch, WatchedTrial
@@ -97,7 +97,8 @@ class Clashes:
             self.are_roots_needed = True
         elif not (self._isolation.is_serial or self._is_race_for_a_name(clash, path)):
             await self._make_private(clash, path)
-            for trial in self._sharers(clash):
+            sharers = [clash.trial, *self._sharers(clash)]
+            for trial in [*sharers, *self._watch.appends.mixed_with(sharers)]:
                 self._isolation.discard(trial.number, reason)
         self._isolation.discard(number, reason)
         for rival in clash.rivals if clash.has_happened else ():

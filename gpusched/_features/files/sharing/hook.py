@@ -1,12 +1,11 @@
 """Observes each attempt's files, validates what it has read, and commits what it has written."""
 
-import errno
 import json
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -16,6 +15,7 @@ from gpusched._features.files.extension import OBSERVER
 from gpusched._features.files.private import trees
 from gpusched._features.files.sharing.clashes import OWN_PATHS, Clashes
 from gpusched._features.files.sharing.observer import Observer
+from gpusched._features.files.sharing.races import lost_race
 from gpusched._features.files.sharing.store import Store
 from gpusched._features.files.sharing.watch import Clash, Watch, WatchedTrial
 from gpusched._features.files.sharing.workspace import Workspace
@@ -29,7 +29,6 @@ T = TypeVar("T")
 
 _BEST_VALUE = "the study's best value"  # a record for a trial that asks the study for results
 _ENDED_BY_ITSELF = None, "exception", "exit", "bad-value"  # its files are not half written
-_EXISTS = os.strerror(errno.EEXIST)
 # Attempts start again when a file has come or gone. After so many rounds of that, and with more
 # attempts discarded than accepted, trials take turns.
 _MOST_ROUNDS = 4
@@ -57,6 +56,7 @@ class SharedFiles(Hook):
         self._completed: set[int] = set()
         self._are_roots_only_read = False
         self._overwritten_unseen: set[str] = set()
+        self._lost_races: set[tuple[int, str]] = set()
         self._outdated, self._rounds, self._round_began = 0, 0, 0.0
         # The records, for the question whose version stays.
         self._holders: dict[str, int] = {}
@@ -127,9 +127,7 @@ class SharedFiles(Hook):
             for path, rivals in await self._on_disk(self._watch.log.changed_in_place, trial):
                 self._clashes.add(Clash(trial, path, rivals, has_happened=True))
         await self._clashes.until_resolved(trial)
-        said = (outcome.message, attempt.ended.output_tail) if outcome.cause else ()
-        if _EXISTS in "".join(said) and (path := self._watch.log.lost_race(trial)):
-            self._isolation.discard(trial.number, f"another trial made {self._shown(path)} first")
+        await self._discard_if_it_lost_a_race(trial, attempt, outcome)
         if not (workspace := trial.workspace) or trial.is_alone:
             return
         changes = await self._on_disk(workspace.changes) if trial.records else []
@@ -140,6 +138,22 @@ class SharedFiles(Hook):
         started = self._run.trials[trial.number].attempts[-1].started
         if any(self._broken_at.get(name, 0) > started for name in trial.records):
             self._run_again_if_in_doubt(trial, changes)
+
+    async def _discard_if_it_lost_a_race(
+        self, trial: WatchedTrial, attempt: Attempt, outcome: Outcome
+    ) -> None:
+        watch, transactions = self._watch, self._isolation.transactions
+        if trial.is_alone or not watch.log.all_writers():
+            return
+        error = outcome.message + attempt.ended.output_tail if outcome.cause else ""
+        found = await self._disk_thread.call(lost_race, trial, error, watch.log, watch.appends)
+        if found is None or (trial.number, found[0]) in self._lost_races:
+            return
+        path, maker = found
+        self._lost_races.add((trial.number, path))
+        if maker and (making := transactions.get(maker.number)):
+            await self._isolation.wait(trial.number, lambda: not making.is_running)
+        self._isolation.discard(trial.number, f"another trial was making {self._shown(path)}")
 
     def _records_of(self, attempt: Attempt, outcome: Outcome) -> frozenset[str]:
         records = frozenset(attempt.records)
@@ -240,11 +254,13 @@ class SharedFiles(Hook):
         if trial := self._trials.get(attempt.number):
             await self._clashes.undo(trial)
 
-    def around_tell(self, number: int, outcome: Outcome) -> AbstractContextManager[None]:
-        if not self._has_callbacks:
-            return nullcontext()
-        self._watch.appends.before_callbacks()
-        return self._store.showing(number)
+    @contextmanager
+    def around_tell(self, number: int, outcome: Outcome) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._has_callbacks:
+                stack.enter_context(self._watch.appends.by_the_script())
+                stack.enter_context(self._store.showing(number))
+            yield
 
     def after_tell(self, number: int) -> None:
         self._observer.attempts.pop(self._tokens.pop(number, ""), None)

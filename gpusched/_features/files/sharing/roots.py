@@ -8,10 +8,9 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from gpusched._features.files.places import shown
+from gpusched._features.files.places import shown, with_temporary_files
 from gpusched._features.files.private import trees
 from gpusched._features.files.sharing.writes import Writer
-from gpusched._features.files.temporary import with_temporary_files
 from gpusched._record.atomic import write_atomically
 from gpusched._tracing.views import is_within
 

@@ -12,7 +12,14 @@ from gpusched._features.files.sharing.observer import Blocked
 from gpusched._features.files.sharing.roots import Roots
 from gpusched._features.files.sharing.undo import AbandonedFolders, back_up
 from gpusched._features.files.sharing.workspace import Workspace
-from gpusched._features.files.sharing.writes import REMOVALS, Write, WriteLog, Writer, with_content
+from gpusched._features.files.sharing.writes import (
+    REMOVALS,
+    Write,
+    WriteLog,
+    Writer,
+    is_lock_file,
+    with_content,
+)
 from gpusched._tracing.syscalls import Effect
 from gpusched._tracing.views import Use, is_within
 
@@ -60,12 +67,19 @@ class Watch:
         if workspace and workspace.holds(source):
             source = str(workspace.place(source))
         for use in [*with_content(uses, source)]:
-            if workspace and workspace.note(use):
+            if use.effect == Effect.WRITE:
+                self._note_write(trial, use)
+            elif workspace and workspace.note(use):
                 continue
-            if use.effect == Effect.LOCK:
+            elif use.effect == Effect.LOCK:
                 self.log.locked.add(use.path)
             elif use.effect.changes and use.effect != Effect.ATTRIBUTES:
                 self._check_write(trial, use)
+
+    def _note_write(self, trial: WatchedTrial, use: Use) -> None:
+        if use.path in self.appends.inherited and not self.exemptions.cover(use.path):
+            self.log.add(trial, use._replace(effect=Effect.APPEND), may_clash=False)
+            self.appends.add(trial, use.path, count=use.flags)
 
     def _check_write(self, trial: WatchedTrial, use: Use) -> None:
         path, effect = use.path, use.effect
@@ -81,7 +95,8 @@ class Watch:
             if write:
                 self._block(Clash(trial, path, write))
         elif effect == Effect.APPEND:
-            if write.effects == {Effect.APPEND}:
+            is_lock = path in self.log.locked and is_lock_file(path)
+            if write.effects == {Effect.APPEND} and not is_lock:
                 self.appends.add(trial, path)
         elif not (effect == Effect.UPDATE and path in self.log.locked):
             back_up(path, write, effect, trial.backups)

@@ -8,16 +8,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpusched._features.files.private import trees
+from gpusched._tracing.calls import place_of
 from gpusched._tracing.syscalls import Effect
 from gpusched._tracing.views import Use
 
 REMOVALS = Effect.REMOVE, Effect.MOVE_FROM
 REPLACEMENTS = Effect.OVERWRITE, Effect.CREATE, Effect.MOVE_TO, *REMOVALS
-_LOCK_FILE = re.compile(r"(\b|_)lock[^/]*$", re.IGNORECASE)
+is_lock_file = re.compile(r"(\b|_)lock[^/]*$", re.IGNORECASE).search
 _SQLITE_COMPANION = re.compile(r"-(journal|wal|shm)$")
 
 
@@ -30,6 +32,7 @@ class Write:
     effects: set[Effect] = field(default_factory=set)
     backup: Path | None = None
     is_removed: bool = False
+    last_ns: int = 0  # when the last call was made, on the clock of files' times
 
     @property
     def replaces(self) -> bool:
@@ -62,6 +65,18 @@ def with_content(uses: list[Use], source: str) -> Iterator[Use]:
             yield use._replace(path=f"{use.path}/{name}") if name else use
 
 
+def _is_agreed(use: Use) -> bool:
+    """Whether a file is removed by one who holds a lock in its folder, as a cache is tidied."""
+    if use.effect != Effect.REMOVE:
+        return False
+    for name in os.listdir(f"/proc/{use.task}/fd"):
+        with suppress(OSError):
+            is_beside = os.path.dirname(place_of(use.task, int(name))) == os.path.dirname(use.path)
+            if is_beside and "\nlock:" in Path(f"/proc/{use.task}/fdinfo/{name}").read_text():
+                return True
+    return False
+
+
 class WriteLog:
     """Any thread may call it."""
 
@@ -77,23 +92,32 @@ class WriteLog:
             now, path = trees.stamp(use.path), use.path
             if use.effect in (Effect.CREATE, Effect.MAKE_FOLDER):
                 writer.claimed.add(path)
-            if not self._matters(writer, use, now):
+            if use.effect in REMOVALS and self._is_temporary(writer, path, now):
+                if use.effect == Effect.REMOVE or "tmp" not in os.path.basename(path):
+                    return []
+                now = None  # so that it is cleared away if its renaming is blocked
+            if not self._matters(use, now):
                 return []
-            is_lock = _LOCK_FILE.search(path) and self._holds_no_data(path, now)
+            is_lock = is_lock_file(path) and self._holds_no_data(path, now)
             is_checked = may_clash and use.effect in REPLACEMENTS and not is_lock
             if is_checked and (rivals := self.rivals(writer, path)):
-                return rivals
+                return [] if _is_agreed(use) else rivals
             if path not in writer.writes:
                 writer.writes[path] = Write(time.monotonic(), now)
                 self._writers.setdefault(path, []).append(writer)
             write = writer.writes[path]
             write.effects.add(use.effect)
-            write.is_removed = use.effect in REMOVALS and now is not None
+            write.last_ns = time.time_ns()
+            write.is_removed = use.effect in REMOVALS and os.path.lexists(path)
             return write
 
-    def _matters(self, writer: Writer, use: Use, now: trees.Stamp | None) -> bool:
+    def _is_temporary(self, writer: Writer, path: str, now: trees.Stamp | None) -> bool:
+        """Whether mkstemp or shm_open seems to have made it, which is not observed."""
+        return now is not None and now[2] >= writer.began_ns and path not in self._writers
+
+    def _matters(self, use: Use, now: trees.Stamp | None) -> bool:
         """False for a call that will fail, and for one on a file that is made to be shared."""
-        path, effect, writers = use.path, use.effect, self._writers.get(use.path, ())
+        path, effect = use.path, use.effect
         if (database := _SQLITE_COMPANION.sub("", path)) != path and database in self.locked:
             return False
         if now is None:
@@ -102,12 +126,14 @@ class WriteLog:
             return False
         if now == trees.FOLDER:
             return effect in (Effect.MAKE_FOLDER, Effect.MOVE_TO, *REMOVALS)
-        if effect in REMOVALS and not writers and now[2] >= writer.began_ns:
-            return False  # mkstemp or shm_open has made it, which is not observed
         return now[0] in (stat.S_IFREG, stat.S_IFLNK) and effect != Effect.MAKE_FOLDER
 
     def _holds_no_data(self, path: str, now: trees.Stamp | None) -> bool:
         return now is None or now[1] == 0 or now[0] == stat.S_IFLNK or path in self.locked
+
+    def all_writers(self) -> set[Writer]:
+        with self._lock:
+            return {writer for writers in self._writers.values() for writer in writers}
 
     def others(self, writer: Writer, path: str) -> list[Writer]:
         with self._lock:
@@ -136,14 +162,6 @@ class WriteLog:
             if rivals and now and now[1] and earlier != {now}:
                 found.append((path, rivals))
         return found
-
-    def lost_race(self, writer: Writer) -> str | None:
-        """A path that another trial has created while this one meant to."""
-        for path in writer.claimed:
-            writes = (other.writes[path] for other in self.others(writer, path))
-            if any(write.before is None and write.at > writer.began for write in writes):
-                return path
-        return None
 
     def close(self, writer: Writer, oldest: float) -> None:
         """`oldest`: when the first of the open trials began. What was told before is forgotten."""
