@@ -14,7 +14,13 @@ from typing import Protocol
 
 import psutil
 
-from gpusched._features.commands.companions import is_companion, is_known_companion
+from gpusched._features.commands.companions import (
+    IDLE_CPU_TIME,
+    IDLE_WAIT,
+    cpu_time_of_tree,
+    is_companion,
+    is_known_companion,
+)
 from gpusched._features.commands.crashes.python_exit import is_in_background
 from gpusched._model.assignment import assignment
 from gpusched._model.outcome import STOP_SIGNALS
@@ -33,7 +39,6 @@ REPORT_DESCRIPTOR = 3  # sh can redirect to one digit only
 
 _LAST_OUTPUT_WAIT = 0.5  # a `tee` may still be writing when the command has ended
 _KILL_WAIT = 1.0
-_IDLE_WAIT, _IDLE_CPU_TIME = 1.0, 0.02  # a process that uses less in that time is idle
 _START_WAIT = 2.0
 _START_CPU_TIME = 0.1  # far more than a shell, `nohup` or `env` needs to start a program
 
@@ -80,20 +85,16 @@ class Background:
         return bool(self._work)
 
     def is_busy(self) -> bool:
-        """Whether a process that is no companion has been computing since the last call."""
-        before, self._cpu_times = self._cpu_times, {}
-        for pid, arguments in _left_running().items():
-            if not is_companion(arguments):
-                with suppress(psutil.Error):
-                    tree = [root := psutil.Process(pid), *root.children(recursive=True)]
-                    self._cpu_times[pid] = sum(sum(each.cpu_times()[:4]) for each in tree)
+        """Whether a process that may be work has been computing since the last call."""
+        before, left = self._cpu_times, _left_running().items()
+        self._cpu_times = {p: cpu_time_of_tree(p) for p, its in left if not is_known_companion(its)}
         times = self._cpu_times.items()
-        return any(used - before.get(pid, -math.inf) > _IDLE_CPU_TIME for pid, used in times)
+        return any(used - before.get(pid, -math.inf) > IDLE_CPU_TIME for pid, used in times)
 
     def outcome(self, any_left: bool) -> int:
         """The exit status of the work in the background."""
         for arguments in _left_running().values() if any_left else ():
-            if not is_known_companion(arguments):
+            if not is_companion(arguments):
                 remark(
                     f"The command left {_shown(arguments)} running. It is idle, and is ended. If "
                     "that is part of the work, have the command wait for it.",
@@ -251,7 +252,7 @@ class Child:
             return self._children.any_left and time.monotonic() < until
 
         while self._has_leftovers() and not self._stopped_by and self._background.is_busy():
-            until = time.monotonic() + _IDLE_WAIT
+            until = time.monotonic() + IDLE_WAIT
             if not self._serve_while(is_due_later, until):
                 return False
         return True

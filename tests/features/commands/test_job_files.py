@@ -5,7 +5,6 @@ import pytest
 from gpusched import SetupError
 from gpusched._features.commands.gpu_masks import masks_in
 from gpusched._features.commands.queue import jobs as job_files
-from gpusched._features.commands.queue.job_script import guessed_companions
 from gpusched._features.commands.queue.jobs import JobFile, parse_jobs
 
 
@@ -31,6 +30,9 @@ WHOLE = [
     "A=1; echo $A >> done",
     "python t.py || exit 1",
     "exit 3",
+    "(cd a; export B=1)",
+    "A=1 python t.py ${1:-9}",
+    'python t.py --n "$(awk \'{print $1}\' f)" "\\$1"',
     "conda env create -f e.yml",
     "awk '{print $1}' f; python t.py '“a”'",
 ]
@@ -73,6 +75,12 @@ def test_bash_is_asked_once_for_lines_that_are_alike(monkeypatch):
         ": ${W:=9}",
         "printf -v V %s 4",
         'eval "export U=3"',
+        "cd runs && echo moved",
+        "cd runs || (echo no; exit 1)",
+        'die() { echo "$1"; exit 1; }; cd runs || die no',
+        "function f { cd sub; echo moved; }; f",
+        "case $HOST in\n  a|b) D=/a ;;\n  *) D=/b ;;\nesac",
+        '[[ -n $A && -d $A ]] || export A="$(cd ..; pwd)/a; b"',
     ],
 )
 def test_a_line_that_sets_up_the_shell_applies_to_the_jobs_below(line):
@@ -136,8 +144,9 @@ def test_the_ends_of_a_script():
         ("SEED=$RANDOM\na", "Line 1.*RANDOM"),
         ("A=1; a $A\nb $A", r"Line 2.*\$A is set inside the job on line 1"),
         ("a && cd out\nb", "Line 1.*cd out"),
-        ("f() { make; export K=5; }\nf\na $K", "Line 2.*`f` is a job"),
-        ("function f { cd sub; echo moved; }\nf\na", "Line 2.*`f` is a job"),
+        ("f() { make; export K=5; }\nf\na $K", "Line 2.*`export K=5` ends a job"),
+        ("f() { export OUT=`date`; }\nf\na", "Line 2.*date"),
+        ("for s in 1 2; do a; done\ncat <<E\n$s\nE", r"Line 2.*\$s is set"),
         ("trap 'rm x' EXIT\na", "Line 1.*trap"),
         ("exec > log\na", "Line 1.*exec"),
         ("tmux new -d 'a'", "Line 1.*tmux"),
@@ -164,14 +173,3 @@ def test_what_would_not_do_what_it_says_is_refused_by_line(text, words):
 def test_a_command_that_chooses_its_own_gpus_is_seen(text, found):
     text = text.replace("@", "CUDA_VISIBLE_DEVICES")
     assert [mask.replace("CUDA_VISIBLE_DEVICES", "@") for mask in masks_in(text)] == found
-
-
-def test_a_program_that_is_ended_for_its_name_alone_is_named():
-    assert guessed_companions("python eval_server.py z & python t.py") == ["python eval_server.py"]
-    for job in (
-        "tensorboard & a",
-        "a; ./server &",
-        "./server & a; wait $!",
-        "./server & a; kill $!",
-    ):
-        assert guessed_companions(job) == []

@@ -137,6 +137,7 @@ def test_a_job_that_would_crowd_one_of_several_gpus_is_refused(lab):
     for jobs in (
         f"{loop}\ntrue\ntrue",
         "f() { touch $1 & }\nfor n in 0 1; do f $n; done",
+        "f() { touch $1; }\nfor n in 0 1; do (f $n; echo done) > log & done",
         "touch 0 & touch 1 & wait",
     ):
         assert "line of its own" in lab.cli("queue", "-", stdin=jobs, status=2).err
@@ -209,6 +210,17 @@ def test_a_process_left_running_is_waited_for_while_it_computes(lab):
     lab.write(start, "start.py", prelude="")
     lab.cli("queue", "--cpu-slots", 1, "-", stdin=f"{sys.executable} start.py")
     assert done(lab) == ["late"]
+
+
+@pytest.mark.slow
+def test_a_program_named_like_a_server_is_ended_only_once_it_is_idle(lab):
+    work = (
+        "while time.process_time() < 1.2: pass\nprint(1, file=open('done', 'a'))\ntime.sleep(600)"
+    )
+    lab.write(work, "server.py", prelude="import time\n")
+    line = f"{sys.executable} server.py & expr 1"
+    lab.cli("queue", "--cpu-slots", 2, "-", stdin=f"{line}\nsh -c '{line}'")
+    assert done(lab) == ["1", "1"]
 
 
 def test_a_server_that_is_slow_to_start_is_not_taken_for_its_launcher(lab):

@@ -2,70 +2,60 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
 
-from gpusched._features.commands.shell import Command, Outline, outline_of
+from gpusched._features.commands.shell import Command, commands_run_by, operators_after, unquoted
 
-_DOES_NOTHING = ("true", ":")
 _NO_WORK = ("", "break", "continue", "exit", "return", "echo", "export")
+_EXPANDS = re.compile(r"[$`*?{~]")
 
-_outline = lru_cache(maxsize=32)(outline_of)
+_commands_of = lru_cache(maxsize=32)(commands_run_by)
 
 
 class Handling(IntEnum):
     NONE = 0
-    TESTED = 1  # as by `||`, `if` or `$?`
-    IGNORED = 2  # by `|| true`
+    REPORTED = 1  # by `|| echo`
+    TESTED = 2  # as by `||`, `if` or `$?`
+    IGNORED = 3  # by `|| true`
 
 
-def handling_in(script: str, is_it: Callable[[Command], bool]) -> Handling:
-    """For the commands that `is_it` picks, and the calls of the functions that hold them."""
-    outline = _outline(script)
-    commands = [command for command in outline.commands if is_it(command)]
-    commands += list(_calls_of_functions(commands, outline))
-    return max((_handling(c, outline, script) for c in commands), default=Handling.NONE)
+def handling_in(script: str, program: str, arguments: Sequence[str]) -> Handling:
+    """For the command that fits the arguments best. If several do, the least handling counts."""
+    commands, given = _commands_of(script), set(map(_bare, arguments))
+    fits = {at: _fit(command, _bare(program), given) for at, command in enumerate(commands)}
+    best = max([1, *fits.values()])
+    return min((_handling(commands, at) for at in fits if fits[at] == best), default=Handling.NONE)
 
 
-def is_typed_as(one: Command) -> Callable[[Command], bool]:
-    return lambda command: command.words == one.words
-
-
-def names_one_of(words: set[str]) -> Callable[[Command], bool]:
-    """Picks the commands that have one of the words, in whichever folder and quotes."""
-    wanted = set(map(_bare, words))
-    return lambda command: not wanted.isdisjoint(map(_bare, command.words))
+def _fit(command: Command, program: str, given: set[str]) -> int:
+    """The number of the given words that a command has, or 0 if it cannot be the one that ran."""
+    words = list(map(_bare, command.words))
+    if program not in words:
+        return 0
+    typed = command.words[words.index(program) + 1 :]
+    has_others = any(_bare(word) not in given and not _EXPANDS.search(word) for word in typed)
+    return 0 if has_others else len(given.intersection(words))
 
 
 def _bare(word: str) -> str:
-    return posixpath.basename(re.sub(r"""["'\\]""", "", word))
+    return posixpath.basename(unquoted(word))
 
 
-def _calls_of_functions(inner: list[Command], outline: Outline) -> Iterator[Command]:
-    for name, (start, end) in outline.functions.items():
-        if any(start <= command.start < end for command in inner):
-            yield from filter(names_one_of({name}), outline.commands)
-
-
-def _handling(command: Command, outline: Outline, script: str) -> Handling:
-    def after(spans: list[tuple[int, int]]) -> list[Command]:
-        """The command that follows each span that holds this one."""
-        ends = [end for start, end in spans if start <= command.start < end]
-        return [c for end in ends for c in _from(end, outline)[:1]]
-
-    alternatives = after(outline.before_or)
-    if any(other.name in _DOES_NOTHING for other in alternatives):
+def _handling(commands: Sequence[Command], at: int) -> Handling:
+    operators = list(operators_after(commands, at))
+    alternatives = {following for operator, following in operators if operator == "||"}
+    if alternatives & {"true", ":"}:
         return Handling.IGNORED
-    is_condition = any(start <= command.start < end for start, end in outline.conditions)
-    decides = any(other.name in _NO_WORK for other in after(outline.before_and))
-    is_asked_for = any(
-        other.name != "echo" and re.search(r"\$\?|PIPESTATUS", script[other.start : other.end])
-        for other in _from(command.end, outline)[:3]
+    if alternatives:
+        return Handling.REPORTED if alternatives <= {"echo", "printf"} else Handling.TESTED
+    decides = any(
+        following in ("then", "do") or (operator == "&&" and following in _NO_WORK)
+        for operator, following in operators
     )
-    is_tested = alternatives or is_condition or decides or is_asked_for
-    return Handling.TESTED if is_tested else Handling.NONE
-
-
-def _from(position: int, outline: Outline) -> list[Command]:
-    return sorted((c for c in outline.commands if c.start >= position), key=lambda c: c.start)
+    is_asked_for = any(
+        other.name != "echo" and re.search(r"\$\?|PIPESTATUS", other.text)
+        for other in commands[at + 1 : at + 5]
+    )
+    return Handling.TESTED if decides or is_asked_for else Handling.NONE

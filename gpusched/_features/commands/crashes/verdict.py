@@ -13,15 +13,10 @@ import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gpusched._features.commands.crashes.handling import (
-    Handling,
-    handling_in,
-    is_typed_as,
-    names_one_of,
-)
+from gpusched._features.commands.crashes.handling import Handling, handling_in
 from gpusched._features.commands.crashes.python_exit import SHELLS
 from gpusched._features.commands.crashes.records import Caller, FailedPipeline, PythonRun, Records
-from gpusched._features.commands.shell import Command, outline_of
+from gpusched._features.commands.shell import Command, commands_in, unquoted
 
 _CRASHES = ("SIGILL", "SIGABRT", "SIGBUS", "SIGFPE", "SIGKILL", "SIGSEGV")
 # By the exit status that a shell gives for each.
@@ -50,7 +45,7 @@ def failures(records: Records, is_ranked: bool) -> Iterator[Failure]:
     yield from _of_pythons(records.pythons, is_ranked)
     watched = {_program(run.arguments) for run in records.pythons if run.status is not None}
     for pipeline in records.pipelines:
-        yield from _of_pipeline(pipeline, watched)
+        yield from _of_pipeline(pipeline, watched, is_ranked)
 
 
 def shown_by_output(command: Sequence[str], last_lines: Sequence[str]) -> Iterator[Failure]:
@@ -71,8 +66,8 @@ def _of_pythons(runs: Sequence[PythonRun], is_ranked: bool) -> Iterator[Failure]
         handling = _handling_by_callers(run)
         if handling is Handling.IGNORED or any(run.arguments == other.arguments for other in later):
             continue
-        is_made_good = any(other.status == 0 for other in later) or "-c" in run.arguments[1:2]
-        if handling is Handling.NONE or not is_made_good:
+        is_made_good = any(other.status == 0 for other in later) and handling is Handling.TESTED
+        if handling is Handling.NONE or not (is_made_good or "-c" in run.arguments[1:2]):
             words = [posixpath.basename(run.arguments[0]), *run.arguments[1:]]
             counts = handling is Handling.NONE or is_ranked
             yield Failure(shlex.join(words), run.status, run.traceback, counts)
@@ -91,7 +86,7 @@ def _handling_by_callers(run: PythonRun) -> Handling:
     found, called = Handling.NONE, run.arguments
     for caller in run.callers:
         if script := caller.script():
-            found = max(found, handling_in(script, names_one_of({_program(called)})))
+            found = max(found, handling_in(script, _program(called), called))
         elif caller.program.startswith("python") and not _is_piped(run):
             return Handling.IGNORED  # that Python gets the status, and does as it likes
         if caller.program in SHELLS and "-c" not in caller.arguments[1:2]:
@@ -109,9 +104,9 @@ def _program(arguments: Sequence[str]) -> str:
     return posixpath.basename(next(iter(operands), arguments[0]))
 
 
-def _of_pipeline(pipeline: FailedPipeline, watched: set[str]) -> Iterator[Failure]:
+def _of_pipeline(pipeline: FailedPipeline, watched: set[str], is_ranked: bool) -> Iterator[Failure]:
     """`watched`: the Python programs that have told their own status."""
-    commands = [next(reversed(outline_of(text).commands), None) for text in pipeline.commands]
+    commands = [next(reversed(commands_in(text)), None) for text in pipeline.commands]
     names = [command.name if command else "" for command in commands]
     is_last = pipeline.is_own_line and pipeline.script.rstrip().endswith(pipeline.commands[-1])
     for index, (command, status) in enumerate(zip(commands, pipeline.statuses, strict=False)):
@@ -119,9 +114,12 @@ def _of_pipeline(pipeline: FailedPipeline, watched: set[str]) -> Iterator[Failur
         is_cut_off = status in _BROKEN_PIPE and "head" in readers
         if status in _NO_FAILURES or is_cut_off or (names[index] == "grep" and status == 1):
             continue
-        if command and status not in CRASH_SIGNALS and names_one_of(watched)(command):
+        words = command.words if command else ("",)
+        files = {posixpath.basename(unquoted(word)) for word in words}
+        if status not in CRASH_SIGNALS and watched & files:
             continue
-        if command and handling_in(pipeline.script, is_typed_as(command)):
+        handling = handling_in(pipeline.script, words[0], words)
+        if handling > (Handling.REPORTED if is_ranked else Handling.NONE):
             continue
         is_hidden_result = "tee" in readers or is_last
         counts = status in CRASH_SIGNALS or is_hidden_result or bool(command and _is_work(command))

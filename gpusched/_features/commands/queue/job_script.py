@@ -4,14 +4,15 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
-from gpusched._features.commands.companions import accompanies, is_named_like_companion
+from gpusched._features.commands.companions import accompanies
 from gpusched._features.commands.queue.script_lines import TESTS
-from gpusched._features.commands.shell import Command, outline_of
+from gpusched._features.commands.shell import KEYWORDS, Command, commands_in
 
 _PROLOGUE = Path(__file__).with_name("job.bash")
-_BOOKKEEPING = {"", "echo", "printf", "disown", "wait", "exit", "true", ":"}
+_BOOKKEEPING = {*KEYWORDS, "", "echo", "printf", "disown", "wait", "exit", "true", ":"}
 # With pipefail, a pipeline would fail if `grep` finds nothing, or if `head` has read enough.
 _UNFIT_FOR_PIPEFAIL = re.compile(r"\bgrep\b|(?<!\|)\|(?![|&]?\s*(tee|cat)\b|\|)")
 
@@ -37,26 +38,16 @@ def job_script(job: str, setup: Sequence[str]) -> str:
 def _checked(line: str) -> str:
     """A setup line that fails or exits fails the job, which must not run in the wrong place."""
     said = shlex.quote(f"The job did not start, because of the line: {line[:200]}")
-    may_be_false = any(command.name in (*TESTS, "let") for command in outline_of(line).commands)
+    may_be_false = any(command.name in (*TESTS, "let") for command in commands_in(line))
     trap = f"trap {shlex.quote(f'echo {said} >&2; exit 1')} EXIT"
     return f"{trap}\n{line}" if may_be_false else f"{trap}\n{{ {line}\n}} || exit"
 
 
-def guessed_companions(job: str) -> list[str]:
-    """The commands that are ended with the job only because of what they are called."""
-    if _ends_in_background(job) or re.search(r"\bp?kill\b|\$!", job):
-        return []
-    outline = outline_of(job)
-    started = (command for span in outline.backgrounds for command in outline.within(*span))
-    return [" ".join(c.arguments[:2]) for c in started if is_named_like_companion(c.arguments)]
-
-
 def _ends_in_background(job: str) -> bool:
     """Whether no work follows its last `&`. Then what stands before that is no companion."""
-    outline = outline_of(job)
-    last = max((end for _, end in outline.backgrounds), default=0)
-    later = (command for command in outline.commands if command.start >= last)
-    return bool(last) and not any(is_work(command) for command in later)
+    commands = commands_in(job)
+    later = list(takewhile(lambda command: command.end != "&", reversed(commands)))
+    return len(later) < len(commands) and not any(map(is_work, later))
 
 
 def is_work(command: Command) -> bool:

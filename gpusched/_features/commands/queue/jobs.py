@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpusched._features.commands.queue.script_lines import OF_NOTE, ScriptLines
-from gpusched._features.commands.shell import outline_of, unquoted
+from gpusched._features.commands.shell import commands_in, split_off_functions
 from gpusched._model.errors import SetupError
 
 _MOST_JOBS = 100_000
@@ -45,8 +45,8 @@ class JobFile:
         switches = [
             (above, found[1])
             for above, text in self.setup
-            for command in outline_of(text).commands
-            if command.name == "set" and command.scope == "shell"
+            for command in split_off_functions(commands_in(text))[1]
+            if command.name == "set"
             for found in re.finditer(r" ([+-])(?:[a-z]*e|o errexit)", " ".join(command.words))
         ]
         return (0, "-") in switches and all(sign == "-" for _, sign in switches)
@@ -81,9 +81,8 @@ def parse_jobs(text: str, name: str, environment: Collection[str] = ()) -> JobFi
     script, size = ScriptLines(environment), 0
     for line, command in _commands(lines, name):
         try:
-            program = command.split(None, 1)[0]
-            is_function = program in script.setting_functions or program in script.mixed_functions
-            role = "job" if _is_plain(command) and not is_function else script.role(command, line)
+            is_call = command.split(None, 1)[0] in script.functions
+            role = "job" if _is_plain(command) and not is_call else script.role(command, line)
         except ValueError as reason:
             raise _refusal(line, name, reason) from None
         if role in ("wait", "job after wait"):
@@ -124,10 +123,8 @@ def _refusal(line: int, name: str, reason: object) -> SetupError:
 
 def _runs_something(command: str) -> bool:
     return any(
-        part.name in ("source", ".", "echo", "exit")
-        and part.scope == "shell"
-        and "activate" not in unquoted(" ".join(part.words))
-        for part in outline_of(command).commands
+        part.name in ("source", ".", "echo", "exit") and "activate" not in part.text
+        for part in split_off_functions(commands_in(command))[1]
     )
 
 

@@ -8,14 +8,13 @@ import optuna
 from msgspec.structs import replace
 
 from gpusched._features.commands.objective import run_command
-from gpusched._features.commands.queue.job_script import guessed_companions, job_script
+from gpusched._features.commands.queue.job_script import job_script
 from gpusched._features.commands.queue.jobs import JobFile
 from gpusched._metrics.progress import Progress
 from gpusched._model.outcome import TrialFailure
 from gpusched._model.text import known_secrets, lacks_password, shorten
 from gpusched._study.job_list import JOB, given_job
 from gpusched._worker import process_tree
-from gpusched._worker.client import remark
 from gpusched._worker.sources import tell_of_command
 
 ADDED_JOB = "added job "  # with its number, the name of the study's attribute that holds it
@@ -39,12 +38,6 @@ class QueuedJobs:
         if number in self.withheld or any(map(lacks_password, texts)):
             advice = "which is never stored; queue it again, with the password in a variable"
             raise TrialFailure("start-failed", f"{name} lacks its password, {advice}")
-        for program in guessed_companions(job):
-            remark(
-                f"`{program}` is taken for a server or monitor by its name, so it is ended with "
-                "its job. If it is work, end the job with `; wait`.",
-                topic=f"companion {program}",
-            )
         progress, setup = Progress(trial, ()), self.file.setup_for(number)
         tell_of_command([self.shell, "-c", "\n".join([*setup, job])])
         try:

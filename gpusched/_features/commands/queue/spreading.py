@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 from gpusched._features.commands.gpu_choice import devices_for
 from gpusched._features.commands.queue.job_script import is_work
 from gpusched._features.commands.queue.jobs import JobFile
-from gpusched._features.commands.shell import Command, Outline, outline_of
+from gpusched._features.commands.shell import LOOPS, Command, commands_run_by, in_background
 from gpusched._model.errors import SetupError
 from gpusched._model.text import known_secrets, shorten
 from gpusched._script.command_session import CommandSession
@@ -19,9 +20,9 @@ def check_spread(file: JobFile, session: CommandSession) -> None:
     """Copies that are written out may be meant to share a GPU, if there is a job for each GPU."""
     functions = [text for _, text in file.setup if _MAY_FAN_OUT.search(text)]
     texts = {job: "\n".join([*functions, job]) for job in file.jobs}
-    outlines = {job: outline_of(text) for job, text in texts.items() if _MAY_FAN_OUT.search(text)}
-    loops = [job for job, outline in outlines.items() if _starts_work_in_a_loop(outline)]
-    copies = [job for job, outline in outlines.items() if _starts_copies(outline)]
+    run = {job: commands_run_by(text) for job, text in texts.items() if _MAY_FAN_OUT.search(text)}
+    loops = [job for job, commands in run.items() if _starts_work_in_a_loop(commands)]
+    copies = [job for job, commands in run.items() if _starts_copies(commands)]
     if not (loops or copies):
         return
     places = len(devices_for(session).chosen) // session.settings.gpus_per_trial.least
@@ -35,26 +36,20 @@ def check_spread(file: JobFile, session: CommandSession) -> None:
         )
 
 
-def _starts_work_in_a_loop(outline: Outline) -> bool:
-    started = _work_in_background(outline)
-    starters = {
-        name for name, span in outline.functions.items() if set(outline.within(*span)) & started
-    }
-    repeated = [command for span in outline.loops for command in outline.within(*span)]
-    return any(command in started or command.name in starters for command in repeated)
+def _starts_work_in_a_loop(commands: Sequence[Command]) -> bool:
+    """An `&` after the whole loop starts only one thing."""
+    in_loops = [command for command in commands if LOOPS.intersection(command.within)]
+    return bool(_work_in_background(in_loops))
 
 
-def _starts_copies(outline: Outline) -> bool:
-    programs = Counter(map(_program, _work_in_background(outline)))
-    lines = (" ".join(command.arguments) for command in outline.commands)
+def _starts_copies(commands: Sequence[Command]) -> bool:
+    programs = Counter(map(_program, _work_in_background(commands)))
+    lines = (" ".join(command.arguments) for command in commands)
     return max(programs.values(), default=0) > 1 or any(map(_SEVERAL_AT_ONCE.match, lines))
 
 
-def _work_in_background(outline: Outline) -> set[Command]:
-    started = (command for span in outline.backgrounds for command in outline.within(*span))
-    return {
-        command for command in started if is_work(command) and command.name not in ("tee", "cd")
-    }
+def _work_in_background(commands: Sequence[Command]) -> list[Command]:
+    return [c for c in in_background(commands) if is_work(c) and c.name not in ("tee", "cd")]
 
 
 def _program(command: Command) -> tuple[str, ...]:
