@@ -6,15 +6,17 @@ import re
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 LARGEST_SOURCE = 16 * 2**20
 
 _SCRIPTS = (".py", ".sh", ".bash", ".R", ".jl", ".lua", ".pl", ".js")
-_CONFIGS = (".yaml", ".yml", ".toml", ".json")
+_CONFIGS = (".yaml", ".yml", ".toml", ".gin", ".ini", ".cfg")
 _GIT_SECONDS = 5.0
 _LARGEST_SHELL_SCRIPT = 2**16  # beyond it, splitting it into words would delay each trial
-_CONFIG_OPTION = re.compile(r"(?!.*(save|out|dump|write)).*(conf|config|cfg)(s|.?file|.?path)?")
+_OUTPUT_OPTION = re.compile(r"-o|tee|[\w.-]*(save|(?<!drop)out|dump|write|result)(?!.*\.py)[\w.-]*")
+_CONFIG_OPTION = re.compile(r"-c$|conf|cfg|param|setting")  # JSON is as often data or a result.
 _PLAIN_PATH = re.compile(r"[\w ./-]+")
 _SHELL_WORD = re.compile(r"""(?:^|\s)#.*|([^\s;&|<>()'"=]+|>)""")  # or a comment
 
@@ -45,16 +47,19 @@ def named_in(command: Sequence[str], cwd: str = "") -> Iterator[str]:
     An argument counts as a whole, and by its words, since it may be a line for a shell.
     """
     whole = (word for word in command if " " in word and _PLAIN_PATH.fullmatch(word))
-    words = (word for text in command for word in _SHELL_WORD.findall(text) if word)
+    words = [word for text in command for word in _SHELL_WORD.findall(text) if word]
+    written = {word for before, word in pairwise(words) if before == ">"}
     before = ""
     for word in [*whole, *words]:
         if before == "cd":
             cwd = os.path.join(cwd, os.path.expanduser(word))
         elif before == "-m":
             yield from (os.path.join(cwd, name) for name in module_files(word))
-        elif before != ">":
+        elif word not in written:
             path = os.path.join(cwd, os.path.expanduser(word))
-            is_config = word.endswith(_CONFIGS) and _CONFIG_OPTION.fullmatch(before)
+            is_json = word.endswith(".json") and _CONFIG_OPTION.search(before)
+            is_output = _OUTPUT_OPTION.fullmatch(before)
+            is_config = (word.endswith(_CONFIGS) or is_json) and not is_output
             if is_config or word.endswith(_SCRIPTS) or ("/" in word and _shebang(path)):
                 yield path
         before = word

@@ -59,14 +59,6 @@ class WandbListener:
         elif kind == "agent":
             text = "The script's wandb.agent runs its function once a trial, with this sweep's"
             remark(f"{text} parameters. Its own sweep is not created.", warning=False)
-        elif kind == "shadowed":
-            (name,) = values
-            group = name.partition(".")[0]
-            remark(
-                f"wandb.config[{name!r}] has the trial's value, but wandb.config[{group!r}] keeps "
-                "the script's default. If the script reads the latter, nest the parameter under "
-                f"{group} in the sweep file, with `parameters:`."
-            )
         elif kind == "error":
             self._error = f"values given to wandb may be missing: {', '.join(values)}"
             remark(f"In a trial, {self._error}")

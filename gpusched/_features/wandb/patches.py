@@ -116,13 +116,19 @@ def _after_init(run: Any, *args: Any, config: Any = None, **kwargs: Any) -> None
         _write(f"{CONFIG_WORD} given\n")
     if run.disabled:
         _complete_disabled(run, config)
-    given = dict(run.config)
-    for name in (name for name in given if "." in name):
-        nested = given
-        for key in name.split("."):
-            nested = nested.get(key, given[name]) if isinstance(nested, dict) else given[name]
-        if nested != given[name]:
-            _send("shadowed", {name[:_LONGEST_NAME]: None})
+    if "WANDB_SWEEP_PARAM_PATH" in os.environ:
+        _fill_in_groups(dict(run.config))
+
+
+def _fill_in_groups(config: dict[str, Any]) -> None:
+    """A parameter `net.depth` also replaces the script's default in `config["net"]["depth"]`."""
+    for name in [name for name in config if "." in name]:
+        *path, last = name.split(".")
+        group: Any = config
+        for key in path:
+            group = group.get(key) if isinstance(group, dict) else None
+        if isinstance(group, dict) and last in group:
+            group[last] = config[name]
 
 
 def _complete_disabled(run: Any, defaults: Any) -> None:

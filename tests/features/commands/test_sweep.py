@@ -294,9 +294,16 @@ def test_a_grid_without_a_metric_succeeds_by_exit_status(lab):
     assert "has no metric" in job.err
 
 
-def test_an_accuracy_without_a_goal_is_refused(lab):
-    space = "{command: ['true'], metric: {name: val/acc}, parameters: {x: {value: 1}}}"
-    assert "goal: maximize" in lab.cli("sweep", "--space", "-", stdin=space, status=2).err
+@pytest.mark.parametrize(
+    ("metric", "flags", "words"),
+    [
+        ("{name: val/ndcg}", [], "goal: maximize"),
+        ("{name: loss, goal: minimize}", ["--metric", "accuracy"], "no default direction"),
+    ],
+)
+def test_a_metric_without_a_goal_of_its_own_is_refused(lab, metric, flags, words):
+    space = f"{{command: ['true'], metric: {metric}, parameters: {{x: {{value: 1}}}}}}"
+    assert words in lab.cli("sweep", "--space", "-", *flags, stdin=space, status=2).err
 
 
 def test_a_missing_goal_is_to_minimize_and_priors_reach_the_command(lab):
@@ -319,18 +326,20 @@ def test_a_missing_goal_is_to_minimize_and_priors_reach_the_command(lab):
     ("script", "command", "mark", "arguments"),
     [
         ("import wandb", ["${args}"], "format=2", ["--a={'b': 1}"]),
-        ("add_argument('--a.b')", ["${args}"], "format=2", ["--a.b=1"]),
-        ("import hydra", ["${args_no_hyphens}"], "format=2", ["a.b=1"]),
+        ("add_argument('--a.b')", ["${args}"], "format=2", ["--a={'b': 1}"]),
+        ("import hydra", ["${args_override_hydra}"], "format=2", ["++a.b=1"]),
+        ("import wandb", ["${args}"], "as=agent", ["--a={'b': 1}"]),
+        ("add_argument('--a.b')", ["${args}"], "as=agent", ["--a.b=1"]),
+        ("import hydra", ["${args_no_hyphens}"], "as=agent", ["a.b=1"]),
         ("import wandb", ["${args}"], "", ["--a.b=1"]),
-        ("import trainer", [], "as=agent", []),
+        ("lr = wandb.config.lr", [], "as=agent", []),
         ("import trainer", [], "", ["--a.b=1"]),
         ("wandb.config.update(args)", [], "as=agent", ["--a.b=1"]),
         ("wandb.config.update(args)", [], "format=2", []),
     ],
 )
-def test_a_script_gets_its_arguments_as_it_takes_them(tmp_path, script, command, mark, arguments):
+def test_arguments_are_wandbs_or_as_a_stored_sweep_had_them(tmp_path, script, command, mark, arguments):
     (tmp_path / "train.py").write_text(script)
-    (tmp_path / "trainer.py").write_text("lr = wandb.config.lr")
     space = {
         "command": [PYTHON, str(tmp_path / "train.py"), *command],
         "parameters": {"a": {"parameters": {"b": {"value": 1}}}},
@@ -338,7 +347,7 @@ def test_a_script_gets_its_arguments_as_it_takes_them(tmp_path, script, command,
     args = SweepRequest((), (), json.dumps(space), ()).to_args()
     request = SweepRequest.from_args([*args[:-2], *mark.split(), "--"])
     file = request.space_file("space")
-    line = plan_delivery(request, file, request.searched(file)).command_line
+    line = plan_delivery(request, file, request.searched(file), script).command_line
     assert line.fill({"a.b": Value(1, "1")}, {})[2:] == arguments
 
 
@@ -350,6 +359,18 @@ def test_early_terminate_stays_as_strict_as_it_was_started(mark, given, strict):
     text = f"early_terminate: {{type: hyperband, min_iter: 2, {given}}}"
     request = SweepRequest.from_args([f"space={text}", *mark, "--"])
     assert SweepRequest.from_args(request.to_args()).space_file("s").brackets.strict == strict
+
+
+def test_a_stored_sweep_that_had_dotted_names_keeps_them(lab):
+    lab.write("import sys, options\nprint('loss=1', sys.argv[1:])", "train.py", prelude="")
+    lab.write("NAMES = ['--a.b']", "options.py", prelude="")
+    nested = {"a": {"parameters": {"b": {"value": 1}}}}
+    space = {"command": [PYTHON, "train.py", "${args}"], "parameters": nested}
+    lab.cli(*SWEEP, "--metric", "loss", "--trials", 1, "--space", "-", stdin=json.dumps(space))
+    log = lab.folder / "events.jsonl"
+    log.write_text(log.read_text().replace('"format=2"', '"as=agent"'))
+    lab.cli("resume", "--trials", 2)
+    assert "--a={" in lab.log(0, "output.log") and "--a.b=1" in lab.log(1, "output.log")
 
 
 def test_a_trial_that_never_got_its_parameters_fails(lab):

@@ -77,6 +77,7 @@ def test_each_way_to_give_the_metric(lab, sweep):
 
         def train():
             run = wandb.init(config={"net": {"depth": 1}})
+            assert wandb.config.net == {"depth": 2}
             way = wandb.config.way
             if way == "summary":
                 run.log({"loss": 9})
@@ -113,7 +114,6 @@ def test_each_way_to_give_the_metric(lab, sweep):
     assert [trial["values"] for trial in trials] == [[0.5], [1.5e-9], [2], [3], None, None, [4]]
     assert "names given to wandb: val/loss" in trials[4]["message"]
     assert "is not one number" in trials[5]["message"]
-    assert "wandb.config['net'] keeps the script's default" in job.err
     assert "several wandb runs" in job.err
 
 

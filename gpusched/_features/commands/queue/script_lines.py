@@ -46,7 +46,7 @@ _STEADY = {
 }
 _UNSTEADY = {"RANDOM", "SRANDOM", "SECONDS", "EPOCHSECONDS", "EPOCHREALTIME", "BASHPID", "$"}
 _QUOTED = re.compile(r"""\\.|'[^']*'|("(?:\\.|(?!\$\()[^"\\])*")""", re.DOTALL)
-_VARIABLE = re.compile(r"\$(?:\{[#!](?=\w)|\{)?([A-Za-z_]\w*|\d(?!:?-)|[?!$@*#])", re.ASCII)
+_VARIABLE = re.compile(r"\$(?:\{[#!](?=\w)|\{)?([A-Za-z_]\w*|\d(?!:?-[^{}]*\})|[?!$@*#])", re.ASCII)
 _BINDS = re.compile(r"\$\{(\w+):?=|^(?:for|select|printf -v)[ (]+(\w+)")
 _TYPOGRAPHY = re.compile(r"(?:^|(?<==))[“”„\u2018\u2019]|^[\u2013—\u2212]\w|[\x1b\xa0\u202f\u200b]")
 

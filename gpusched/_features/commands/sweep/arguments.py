@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 from gpusched._features.commands.sweep import stored
@@ -12,7 +11,6 @@ from gpusched._features.commands.sweep.command_line import (
     expand_fixed_macros,
     interpreter,
 )
-from gpusched._features.commands.sweep.dotted_names import takes_dotted_names, text_of_scripts
 from gpusched._features.commands.sweep.request import SweepRequest
 from gpusched._features.commands.sweep.space import Choice, Parameter
 from gpusched._features.commands.sweep.space_file import SpaceFile
@@ -30,8 +28,9 @@ class Delivery:
 
 
 def plan_delivery(
-    request: SweepRequest, space: SpaceFile, parameters: tuple[Parameter, ...]
+    request: SweepRequest, space: SpaceFile, parameters: tuple[Parameter, ...], scripts: str
 ) -> Delivery:
+    """`scripts`: see `stored.text_of_scripts`."""
     words = request.command or expand_fixed_macros(
         space.command, space.program, interpreter(), os.environ
     )
@@ -46,29 +45,34 @@ def plan_delivery(
     plan = Delivery(line, stored.had_config(request.format) and (has_file or names_none))
     if plan.gives_config and has_file:
         plan.defaults = {"WANDB_MODE": "offline", **space.variables}
-    if names_none and (request.command or stored.appended_parameters(words, request.format)):
+    is_appended = stored.appended_parameters("\n".join([*words, scripts]), request.format)
+    if names_none and (request.command or is_appended):
         plan.command_line = replace(line, words=(*words, "${args}"))
     elif names_none:
         plan.needs_config = True
         plan.notes.append("The command has no ${args}, so only wandb.config has the parameters.")
     elif unused:
         _plan_unnamed(plan, [p for p in parameters if p.name in unused], request.format)
-    elif plan.gives_config and not request.command and line.lists_parameters():
-        _plan_groups(plan, [p for p in parameters if len(p.path) > 1])
+    elif gets_whole_groups(request, space, parameters, scripts):
+        plan.command_line = replace(line, whole_groups=True)
+        first = next(parameter for parameter in parameters if len(parameter.path) > 1)
+        plan.notes.append(
+            f"As under W&B, the group {first.path[0]} is one argument, a Python dictionary. For an "
+            f"argument of its own, name a parameter {first.name} instead of nesting it."
+        )
     return plan
 
 
 def gets_whole_groups(
-    request: SweepRequest, space: SpaceFile, parameters: tuple[Parameter, ...], folder: str
+    request: SweepRequest, space: SpaceFile, parameters: tuple[Parameter, ...], scripts: str
 ) -> bool:
-    """Of a sweep that ran in `folder`. If its script is gone, names are taken to be dotted."""
-    if any(len(parameter.path) > 1 for parameter in parameters):
-        here = os.getcwd()
-        with suppress(OSError, SetupError), ExitStack() as back:
-            os.chdir(folder)
-            back.callback(os.chdir, here)
-            return plan_delivery(request, space, parameters).command_line.whole_groups
-    return False
+    """Hydra's own macros are the exception, since Hydra cannot read a Python dictionary."""
+    nested = [parameter.name for parameter in parameters if len(parameter.path) > 1]
+    if request.command or not (nested and stored.had_config(request.format)):
+        return False
+    is_for_hydra = any(word.endswith("_hydra}") for word in space.command)
+    is_dotted = is_for_hydra or stored.had_dotted_names(scripts, nested, request.format)
+    return CommandLine(space.command, parameters).lists_parameters() and not is_dotted
 
 
 def _plan_unnamed(plan: Delivery, unnamed: Sequence[Parameter], stored_format: int) -> None:
@@ -90,20 +94,3 @@ def _plan_unnamed(plan: Delivery, unnamed: Sequence[Parameter], stored_format: i
 
 def _is_constant(parameter: Parameter) -> bool:
     return isinstance(parameter.distribution, Choice) and len(parameter.distribution.options) == 1
-
-
-def _plan_groups(plan: Delivery, nested: Sequence[Parameter]) -> None:
-    if not nested:
-        return
-    first, scripts = nested[0], text_of_scripts(plan.command_line.words)
-    for_hydra = any(word.endswith("_hydra}") for word in plan.command_line.words)
-    if for_hydra or takes_dotted_names(scripts, (parameter.name for parameter in nested)):
-        text = f"The script takes dotted names, so it gets {first.name}=VALUE and the like."
-        plan.notes.append(text)
-        return
-    plan.command_line = replace(plan.command_line, whole_groups=True)
-    text = (
-        f"As under W&B, the group {first.path[0]} is one argument, a Python dictionary. For an "
-        f"argument of its own, name a parameter {first.name} instead of nesting it."
-    )
-    plan.notes.append(text)

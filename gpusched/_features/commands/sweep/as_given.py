@@ -11,6 +11,7 @@ from gpusched._features.commands.sweep.command_line import CommandLine
 from gpusched._features.commands.sweep.continuing import current_request
 from gpusched._features.commands.sweep.request import SweepRequest
 from gpusched._features.commands.sweep.space import UNROUNDED, Choice, Range, Value, multiple
+from gpusched._features.commands.sweep.stored import text_of_scripts
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._record.folder import RunFolder
@@ -47,7 +48,8 @@ def _command_line(folder: RunFolder, typed: Invocation) -> CommandLine:
     space = request.space_file(str(typed.script))
     macros = filter(_LIST_MACRO.fullmatch, request.command or space.command)
     parameters = request.searched(space)
-    whole_groups = gets_whole_groups(request, space, parameters, typed.cwd)
+    scripts = text_of_scripts(folder, request.format)
+    whole_groups = gets_whole_groups(request, space, parameters, scripts)
     return CommandLine((next(macros, "${args}"),), parameters, whole_groups)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import optuna
@@ -32,10 +33,7 @@ from gpusched._study import compat
 from gpusched._study.factory import directions_of, study_arguments
 from gpusched._views.console import say
 
-_OFTEN_MAXIMIZED = re.compile(
-    r"(?<![a-z])(acc|accuracy|top_?[15]|f1|au(ro)?c|m?ap|m?iou|dice|precision|recall|bleu|rouge"
-    r"|psnr|ssim|r2|score|reward|return|success)(?![a-z])(?!.*(loss|err))"
-)
+_NAMES_A_LOSS = re.compile(r"loss|err|(?<![a-z])(r?mse|mae|nll|[wc]er|ppl|perplexity)(?![a-z])")
 
 
 def check_sweep(typed: Invocation, session: CommandSession) -> "_Sweep":
@@ -73,8 +71,9 @@ class _Sweep:
         self._by_exit_status = self._has_file and not (
             self._metrics or any(space.goals) or session.study_flags.direction
         )
-        self._flags = self._study_flags(has_own_metrics=bool(request.metrics))
-        self._delivery = plan_delivery(request, space, parameters)
+        self._flags = self._study_flags(request.metrics)
+        scripts = stored.text_of_scripts(session.root, request.format)
+        self._delivery = plan_delivery(request, space, parameters, scripts)
         self._notes += self._delivery.notes
         self._warnings += self._delivery.warnings
         self._grid = grid_of(parameters) if self._flags.sampler in ("grid", "bruteforce") else None
@@ -82,13 +81,13 @@ class _Sweep:
         if self._grid and self._priors:
             self._warnings.append("A grid runs every value once, whatever its probability.")
 
-    def _study_flags(self, has_own_metrics: bool) -> StudyFlags:
+    def _study_flags(self, own_metrics: Sequence[str]) -> StudyFlags:
         flags, space = self._session.study_flags, self._space
         sampler, directions = flags.sampler or space.sampler, flags.direction
         if self._by_exit_status:
             self._check_without_metric(sampler)
             directions = ("minimize",)
-        elif not directions and (all(space.goals) or not has_own_metrics):
+        elif not directions and (not own_metrics or self._goals_hold_for(own_metrics)):
             directions = tuple(goal or "minimize" for goal in space.goals)
             for name, goal in zip(space.metrics, space.goals, strict=False):
                 if goal is None:
@@ -96,7 +95,7 @@ class _Sweep:
         if not directions:
             raise SetupError(
                 "A sweep has no default direction. Give --direction minimize or --direction "
-                "maximize, or a metric with a goal in the space file."
+                "maximize, or a goal for this metric in the space file."
             )
         if len(directions) != max(len(self._metrics), 1):
             raise SetupError(
@@ -105,8 +104,14 @@ class _Sweep:
             )
         return dataclasses.replace(flags, direction=directions, sampler=sampler)
 
+    def _goals_hold_for(self, own_metrics: Sequence[str]) -> bool:
+        """A goal belongs to its metric: one for a loss is wrong for `--metric accuracy`."""
+        space = self._space
+        are_the_same = space.metrics in ([], list(own_metrics)) or self._format < stored.FORMAT
+        return all(space.goals) and are_the_same
+
     def _check_without_goal(self, name: str) -> None:
-        if self._format == stored.FORMAT and _OFTEN_MAXIMIZED.search(name.lower()):
+        if self._format == stored.FORMAT and not _NAMES_A_LOSS.search(name.lower()):
             raise SetupError(
                 f"The metric {name} has no goal, so W&B would minimize it. Write goal: maximize "
                 "or goal: minimize in the space file, or give --direction."

@@ -3,25 +3,34 @@
 It resumes as it was started, so that all its trials can be compared. The formats are:
 
 0. A space file was not yet read as W&B's agent reads it.
-1. A sweep without a space file was pruned unasked. The text of a script decided whether
-   parameters were appended to a command that had no place for them.
+1. A sweep without a space file was pruned unasked. The text of the scripts decided whether
+   parameters were appended to a command that had no place for them, and whether nested ones
+   had dotted names.
 2. Today's.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from gpusched._features.commands.sweep.document import load_document
-from gpusched._features.commands.sweep.dotted_names import text_of_scripts
 from gpusched._features.commands.sweep.space import Problems
 from gpusched._features.commands.sweep.space_file import SpaceFile
+from gpusched._record.folder import RunFolder
 
 FORMAT = 2
 MARKS: dict[int, tuple[str, ...]] = {0: (), 1: ("as=agent",), FORMAT: (f"format={FORMAT}",)}
+_DOTTED_PARSERS = re.compile(
+    r"^\s*(?:import|from) +(?:hydra|tyro|draccus|pyrallis|ml_collections|jsonargparse)\b"
+    r"|\b(?:LightningCLI|from_cli|from_dotlist|merge_with_cli|merge_with_dotlist)\("
+    r"|--\{[^{}\n]+\}\.",
+    re.MULTILINE,
+)
 
 
 def format_of(args: Sequence[str]) -> int:
@@ -42,12 +51,26 @@ def had_config(stored_format: int) -> bool:
     return stored_format > 0
 
 
-def appended_parameters(words: Sequence[str], stored_format: int) -> bool:
+def text_of_scripts(root: RunFolder | None, stored_format: int) -> str:
+    """Of the files that the first trial of a sweep in format 1 ran."""
+    texts = []
+    if root and stored_format == 1:
+        run = root.summary()
+        for path in run.sources_of(0).keys() - run.inputs:
+            with suppress(OSError):
+                texts.append(Path(path).read_text("utf-8", "replace"))
+    return "\n".join(texts)
+
+
+def appended_parameters(scripts: str, stored_format: int) -> bool:
     """Whether a space file's command that has no place for the parameters got them at its end."""
-    if stored_format != 1:
-        return stored_format == 0
-    text = text_of_scripts(words)
-    return not ("wandb" in text.lower() and re.search(r"\.config\b(?!\.update\b)", text))
+    reads_config = "wandb" in scripts.lower() and re.search(r"\.config\b(?!\.update\b)", scripts)
+    return stored_format == 0 or (stored_format == 1 and not reads_config)
+
+
+def had_dotted_names(scripts: str, nested_names: Iterable[str], stored_format: int) -> bool:
+    is_named = any(f"--{name}" in scripts for name in nested_names)
+    return stored_format == 1 and (is_named or bool(_DOTTED_PARSERS.search(scripts)))
 
 
 def default_pruner(stored_format: int, has_file: bool, is_grid: bool) -> optuna.pruners.BasePruner:
