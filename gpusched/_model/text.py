@@ -31,8 +31,8 @@ _SPECIAL_TOKEN = re.compile(r"<[\w|/]+>|\[\w+\]")
 _URL_PASSWORD = re.compile(
     # Only where the whole text is a database's URL can a space be part of its password.
     r"(\A(?:postgres|mysql|mariadb)[\w+]*://[^\s:/]*:)(?!\d+[/\s])([^@\s]* [^@\n]*\S*)(?=@)"
-    r"|(://[^\s:/@]*:)(\S+)(?=@)"
-    r"|(://[^\s:/]*:)([^\s/]+)(?=@)"  # a user's name such as me@server
+    r"|(://(?!\[secret:)[^\s:/@]*:)(\S+)(?=@)"
+    r"|(://(?!\[secret:)[^\s:/]*:)([^\s/]+)(?=@)"  # a user's name such as me@server
     r"|([?&]password=)([^&\s]+)"
 )
 # An option or variable and its value, as in `--api-key X`, `db.password=X` and `"token": "X"`.
@@ -46,10 +46,18 @@ _NAMED_VALUE = re.compile(
 _TYPED_PASSWORD = re.compile(
     r"(PASSWORD|PASSWD|PASSPHRASE|SECRET|(API|ACCESS|SECRET|PRIVATE|LICEN[CS]E)_?(KEY|TOKEN))$"
 )
-_TYPED_SECRET = re.compile(r"(TOKEN|KEY|(^|_)(PASS|PWD|AUTH|AUTHORIZATION|CREDENTIALS?))$")
+_TYPED_SECRET = re.compile(r"(TOKEN|KEY|(^|_)(PASS|PWD?|AUTH|AUTHORIZATION|CREDENTIALS?))$")
+# What is a secret under any name: the tokens of common services, and those in a URL.
+_TOKEN = re.compile(
+    r"(?<![\w-])((?:hf|gh[pousr])_[A-Za-z\d]{30,}|(?:github_pat_|wandb_v1_|glpat-|xox[abp]-)[\w-]{20,}"
+    r"|sk-(?=[\w-]*[A-Z])[\w-]{32,}|A[KS]IA[A-Z\d]{16}\b)"
+    r"|https?://([\w-]{16,})@|[?&](?:[\w-]*Signature|sig)=([\w%+/=-]{16,})"
+    r"|https://(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]{20,})"
+    r"|\b(?:curl [^;&|\n]{0,999}?(?:-u|--user) ['\"]?[\w.@-]+:|sshpass -p ?['\"]?)([^\s'\"$;]{6,})"
+)
 # A variable, a sweep's placeholder or distribution, a switch, or what is hidden already.
 _NOT_A_VALUE = re.compile(
-    r"\$[{(].*|\$\w+|`.*|\{.*|\[.*|\w+\(.*[,)]|\**|true|false|none|null|yes|no", re.IGNORECASE
+    r"\$[{(].*|\$([A-Z\d_]+|[a-z_]+)|`.*|\{.*|\[.*[],]|\w+\(.*[,)]|\**|(?i:true|false|none|null|yes|no)"
 )
 _PLACEHOLDER = re.compile(r"\[(secret|password):(\w+)\]")
 _SHORTEST_SECRET = 8  # shorter values turn up in ordinary text by chance
@@ -169,11 +177,28 @@ def _named_values(words: Sequence[str]) -> Iterator[tuple[str, str, str]]:
             yield name, found["lead"] + (found["quote"] or ""), value
 
 
+def _tokens_in(text: str) -> list[str]:
+    return ["".join(groups) for groups in _TOKEN.findall(text)]
+
+
+def _as_variable(option: str) -> str:
+    return re.sub(r"\W+", "_", option).strip("_").upper()
+
+
+def is_credential(name: str, value: str) -> bool:
+    """Whether its name or its form leaves no doubt that a value is a secret."""
+    name = _as_variable(name)
+    is_named = _TYPED_PASSWORD.search(name) and _is_typed_secret(name, value)
+    return bool(is_named and not _is_short(value)) or bool(_tokens_in(value))
+
+
 def _is_typed_secret(name: str, value: str) -> bool:
     if _NOT_A_VALUE.fullmatch(value) or _is_path(value) or _SETTING_NAME.search(name):
         return False
     if _TYPED_PASSWORD.search(name):
         return True
+    if name.endswith(("PASS", "PW", "PWD")):
+        return bool(_TYPED_SECRET.search(name)) and not (_is_short(value) or value.isdigit())
     is_long = len(value) >= _SHORTEST_SECRET and not value.isdigit()
     return bool(is_long and _TYPED_SECRET.search(name) and not _may_be_a_setting(name, value))
 
@@ -192,6 +217,8 @@ class Secrets:
         new = {k: v for k, v in environment.items() if self._environment.get(k) != v}
         self._environment = dict(environment)
         for name, value in new.items():
+            if value not in self.typed.values() and _tokens_in(value):
+                self.add({value: f"[secret:{name}]"})
             if not _SECRET_NAME.search(name) or _is_path(value):
                 self.add_url(value, f"[password:{name}]")
             elif len(value) < _SHORTEST_SECRET or value in self.typed.values():
@@ -205,13 +232,14 @@ class Secrets:
     def add_command(self, words: Sequence[str]) -> None:
         """Finds those in a command's arguments, each of which may be shell text or a file's."""
         for option, lead, value in _named_values(words):
-            name = re.sub(r"\W+", "_", option).strip("_").upper()
-            if not _is_typed_secret(name, value):
+            if not _is_typed_secret(name := _as_variable(option), value):
                 continue
             if value not in self.placeholders or value in self._doubtful:
                 placeholder = f"[secret:{self._name_for(name, value)}]"
                 if _is_short(value):
                     self.add({lead + value: lead + placeholder})
+        for token in _tokens_in("\n".join(self.hide(list(words)))):
+            self._name_for("TOKEN", token)
 
     def _name_for(self, name: str, value: str) -> str:
         """Notes a typed secret, under a name that no other has."""

@@ -3,9 +3,9 @@
 import copy
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -52,7 +52,7 @@ Callback = Callable[[optuna.Study, FrozenTrial], None]
 class Callbacks:
     """The arguments of `optimize` that act between trials."""
 
-    callbacks: Sequence[Callback] = ()
+    callbacks: list[Callback] = field(default_factory=list)
     show_progress_bar: bool = False
 
 

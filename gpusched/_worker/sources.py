@@ -22,7 +22,7 @@ _PROMPT_SECONDS = 0.2
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-_listeners: list[Callable[[str], None]] = []
+_listeners: list[Callable[[str], object]] = []
 
 
 def is_installed_file(path: str) -> bool:
@@ -34,7 +34,7 @@ def is_installed_file(path: str) -> bool:
     )
 
 
-def watch_imports(listener: Callable[[str], None]) -> None:
+def watch_imports(listener: Callable[[str], object]) -> None:
     """Call `listener`, and no earlier one, with each source file that is about to be imported."""
     if not _listeners:
         loader = sys.modules["_frozen_importlib_external"].SourceFileLoader
@@ -110,4 +110,5 @@ def _waiting_address() -> str:
     """As `client.waiting_address`, which a Python without gpusched's dependencies cannot import."""
     import json
 
-    return "\0" + json.loads(os.environ.get("GPUSCHED_TRIAL", "{}")).get("address", "") + "-waiting"
+    address = json.loads(os.environ.get("GPUSCHED_TRIAL", "{}")).get("address", "")
+    return f"\0{address}-waiting"

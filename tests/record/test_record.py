@@ -148,7 +148,10 @@ def test_a_run_records_its_program_and_tells_of_edits_at_resume_and_replay(lab):
         (["python", "-u", "a b.py", "--out", "best.json"], ["a b.py", "b.py"]),
         (["python", "-m", "pkg.train"], ["pkg/train.py", "pkg/train/__main__.py"]),
         (["t", "--config=c.yaml", "--cfg", "d.toml"], ["c.yaml", "d.toml"]),
-        (["python", "t.py", "c.yaml", "--hparams", "h.json", "--save", "b.yaml"], ["t.py", "c.yaml", "h.json"]),
+        (
+            ["python", "t.py", "c.yaml", "--hparams", "h.json", "--save", "b.yaml"],
+            ["t.py", "c.yaml", "h.json"],
+        ),
         (["bash", "-c", "echo 1 > c.yaml; t --config c.yaml"], []),
         (["bash", "-c", "cd sub&&python t.py>made.py; sh u.sh # v.sh"], ["sub/t.py", "sub/u.sh"]),
         (["bash", "-c", "bash -c 'python t.py'"], ["t.py"]),

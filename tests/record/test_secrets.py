@@ -43,6 +43,15 @@ def files_with(secret, folder):
         (["--config", json.dumps({"db": {"password": KEY}})], KEY),
         ([f"wandb login --relogin {KEY}"], KEY),
         ([f"AWS_SECRET_ACCESS_KEY=/{KEY}/x fit"], KEY),
+        (["--db-pass", "hunter2"], "hunter2"),
+        (["--password", f"$x{KEY}"], KEY),
+        (["--password", f"[x{KEY}"], KEY),
+        (["--hub", f"hf_{KEY}{KEY}"], KEY),
+        ([f"GH_PAT=ghp_{KEY}{KEY} fit"], KEY),
+        ([f"git clone https://{KEY}@example.com/a"], KEY),
+        ([f"curl -s -u me:{KEY} example.com"], KEY),
+        ([f"https://example.com/a?X-Amz-Signature={KEY}&b=1"], KEY),
+        ([f"export HOOK=https://hooks.slack.com/services/T0/B0/{KEY}"], KEY),
     ],
 )
 def test_a_typed_secret_is_hidden_and_can_be_restored(words, secret):
@@ -58,9 +67,20 @@ def test_a_typed_secret_is_hidden_and_can_be_restored(words, secret):
 def test_settings_that_are_named_like_secrets_stay():
     words = "--key-dim 12345678x --max-token 100000000 --metric-key val_loss --pad-token <|pad|>"
     words += " --use-auth true --api-key $KEY --secret {secret} --ssh-key ~/.ssh/id --key val/top1"
+    words += " --second-pass greedy --name sk-learn-baseline-with-a-long-name-lr0_001"
     secrets = Secrets({})
     secrets.add_command([*words.split(), words, "param=pad_token=choice(aaaa, bbbb)"])
     assert secrets.placeholders == {}
+
+
+def test_a_token_is_hidden_whatever_its_variable_is_called():
+    assert Secrets({"HUB": f"hf_{KEY}{KEY}"}).hide(f"as hf_{KEY}{KEY}") == "as [secret:HUB]"
+
+
+def test_a_sweep_does_not_take_a_secret_as_a_parameter(lab):
+    space = f"{{command: ['true'], method: grid, parameters: {{api_key: {{value: {KEY}}}}}}}"
+    said = lab.cli("sweep", "--space", "-", stdin=space, status=2).err
+    assert "api_key holds a secret" in said and KEY not in said and not files_with(KEY, lab.path)
 
 
 def test_only_the_owner_can_read_a_scripts_secret_and_resume_has_it(lab):

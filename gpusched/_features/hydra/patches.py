@@ -17,8 +17,8 @@ def make_chosen_sweeper(plugins: Any) -> None:
     def instantiate_chosen(self: Any, *, config: Any, **others: Any) -> Any:
         plugins.Plugins.instantiate_sweeper = instantiate_sweeper
         if config.hydra.runtime.choices.get("hydra/sweeper") == "gpusched":
-            with read_write(config.hydra.sweeper) as sweeper:
-                sweeper["_target_"] = SWEEPER
+            with read_write(config.hydra.sweeper):
+                config.hydra.sweeper["_target_"] = SWEEPER
         return instantiate_sweeper(self, config=config, **others)
 
     plugins.Plugins.instantiate_sweeper = instantiate_chosen

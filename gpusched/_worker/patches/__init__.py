@@ -107,8 +107,8 @@ class _Finder:
         if name not in _waiting:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
+            spec: Any = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
+            if spec:
                 # A plain folder of that name, such as the one with wandb's runs, has no origin.
                 if spec.origin and hasattr(spec.loader, "exec_module"):
                     spec.loader = _ActingLoader(spec)

@@ -338,7 +338,9 @@ def test_a_missing_goal_is_to_minimize_and_priors_reach_the_command(lab):
         ("wandb.config.update(args)", [], "format=2", []),
     ],
 )
-def test_arguments_are_wandbs_or_as_a_stored_sweep_had_them(tmp_path, script, command, mark, arguments):
+def test_arguments_are_wandbs_or_as_a_stored_sweep_had_them(
+    tmp_path, script, command, mark, arguments
+):
     (tmp_path / "train.py").write_text(script)
     space = {
         "command": [PYTHON, str(tmp_path / "train.py"), *command],

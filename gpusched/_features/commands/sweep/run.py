@@ -19,13 +19,14 @@ from gpusched._features.commands.sweep.continuing import continue_in_folder, cur
 from gpusched._features.commands.sweep.pruners import EarlyTerminateBrackets
 from gpusched._features.commands.sweep.request import SweepRequest as SweepRequest
 from gpusched._features.commands.sweep.samplers import GridSampler, with_priors
-from gpusched._features.commands.sweep.space import grid_of
+from gpusched._features.commands.sweep.space import Choice, Parameter, grid_of
 from gpusched._features.commands.sweep.space_file import warnings_on_space
 from gpusched._features.commands.sweep.widening import optuna_space, study_for_space
 from gpusched._metrics.reading import Metric, NamedMetric, parse_metric
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation, RunKind
 from gpusched._model.settings import StudyFlags
+from gpusched._model.text import is_credential
 from gpusched._model.units import counted
 from gpusched._script.command_session import CommandSession
 from gpusched._script.run import DEFAULT_TRIALS
@@ -53,6 +54,17 @@ def run_sweep(typed: Invocation, session: CommandSession, tracker: type[Tracker]
     sweep.run(tracker)
 
 
+def _refuse_credentials(parameters: Sequence[Parameter]) -> None:
+    for parameter in parameters:
+        space = parameter.distribution
+        values = space.options.values() if isinstance(space, Choice) else ()
+        if any(is_credential(parameter.name, value.text) for value in values):
+            raise SetupError(
+                f"The parameter {parameter.name} holds a secret, and the study and its report show "
+                "every parameter. Give it as an argument of the command, or in a variable."
+            )
+
+
 class _Sweep:
     """Making one checks all that can be checked. A flag overrides the space file."""
 
@@ -65,6 +77,8 @@ class _Sweep:
         if space.unused:
             self._notes.append(f"Not used from the space file: {', '.join(space.unused)}.")
         self._parameters = parameters = request.searched(space)
+        if not session.settings.resume:
+            _refuse_credentials(parameters)
         self._warnings = warnings_on_space(request.parameters, space, session.settings.resume)
         self._metrics: tuple[Metric, ...] = tuple(map(parse_metric, request.metrics))
         self._metrics = self._metrics or tuple(map(NamedMetric, space.metrics))
