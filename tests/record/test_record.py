@@ -9,8 +9,8 @@ import sys
 import pytest
 from lab import wait_for
 
+from gpusched._api import budget
 from gpusched._model import events as ev
-from gpusched._record import budget
 from gpusched._record.sources import named_in, run_by
 from gpusched._record.summary import CallSummary, summarize
 from gpusched._views import lines
