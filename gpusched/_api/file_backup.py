@@ -82,8 +82,8 @@ class FileBackup:
             self._paused.unlink(missing_ok=True)
             raise SetupError(
                 f"The script has changed {show_path(Path(error.filename or 'a file'))} on its way "
-                f"to optimize, and that cannot be undone while it runs: {error.strerror}. Close "
-                "the file before that call, or let the script keep it if it exists."
+                f"to optimize, and that cannot be undone while it runs: {error.strerror}. It is "
+                "put back now. Close the file before that call, or give it a new name each time."
             ) from None
 
     def restore_storages(self) -> None:

@@ -66,6 +66,9 @@ class Interception:
         session = self._session
         if session.catching_up or session.study_flags.study_name:
             self._replace("delete_study", modules, self._delete_study)
+        if session.catching_up:
+            for storage in (optuna.storages.RDBStorage, optuna.storages.JournalStorage):
+                self._replace("delete_study", [storage], self._delete_in_storage)
         if session.catching_up or session.shares_budget:
             self._replace("add_trial", [optuna.Study], self._add_trial)
 
@@ -77,7 +80,7 @@ class Interception:
             is_callback = threading.get_ident() in self._session.serving
             if is_callback or assignment() is not None:
                 return original(*args, **kwargs)
-            if name in _POSITIONS:
+            if name in _POSITIONS and not isinstance(owners[0], type):
                 return instead(original, dict(zip(_POSITIONS[name], args, strict=False), **kwargs))
             return instead(original, *args, **kwargs)
 
@@ -184,6 +187,10 @@ class Interception:
         self._numbers.pop(_stored_as(keywords), None)
         if not self._session.catching_up:
             original(**keywords)
+
+    def _delete_in_storage(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._session.catching_up:
+            original(*args, **kwargs)
 
     def _add_trial(self, original: Any, study: Any, trial: Any) -> None:
         from gpusched._study.enqueued import Additions, left_out_warning, never_queued

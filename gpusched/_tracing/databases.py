@@ -44,9 +44,9 @@ def copy(source: str, target: str) -> bool:
     return True
 
 
-def has_lost_rows(path: str, saved: str) -> bool:
+def shrunk_tables(path: str, saved: str) -> list[str]:
     before, now = _sizes(saved), _sizes(path)
-    return any(now.get(table, 0) < size for table, size in before.items())
+    return [table for table, size in before.items() if now.get(table, 0) < size]
 
 
 def _sizes(path: str) -> dict[str, int]:

@@ -19,6 +19,7 @@ from gpusched._tracing.views import is_folder, is_within
 # emptied, and those that were only opened for a change in place.
 REPLACED, UPDATED = "replaced", "updated"
 _CHUNK = 2**20
+_ARCHIVES = "bz2", "gzip", "lzma", "tarfile", "zipfile"
 
 
 @dataclass
@@ -30,6 +31,10 @@ class Handles:
     is_mapped: bool = False
     is_managed: bool = False  # by a library that remembers the file's layout, as HDF5 does
 
+    @property
+    def is_native(self) -> bool:
+        return not (self.streams or self.is_mapped)
+
 
 def restore(
     backup: str,
@@ -40,7 +45,7 @@ def restore(
 ) -> list[str]:
     """Empties the backup into its places, and returns the paths of the files that had differed.
 
-    A study's storage, which others may be writing, comes back only if it was removed or emptied.
+    A study's storage, which others may be writing, comes back only if it has lost trials.
     `goes_on`: this process will use its open files further. `displaced`: a folder in which to keep
     what has to make way.
     """
@@ -89,9 +94,9 @@ def _needs_restoring(
     if os.path.islink(path) or not os.path.isfile(path):
         return True
     if kind == UPDATED and path in storages:
-        return False
+        return databases.is_database(copy) and "trials" in databases.shrunk_tables(path, copy)
     if databases.is_database(copy):  # new rows stay: the script may hold their keys
-        return kind == REPLACED or databases.has_lost_rows(path, copy)
+        return kind == REPLACED or bool(databases.shrunk_tables(path, copy))
     if kind == REPLACED:
         return os.path.getsize(path) != os.path.getsize(copy) or not _begins_with(path, copy)
     return not ((handles and handles.is_managed) or _begins_with(path, copy))
@@ -105,6 +110,11 @@ def _begins_with(path: str, beginning: str) -> bool:
     return True
 
 
+def _is_text(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b"\0" not in file.read(_CHUNK)
+
+
 def _put_back(path: str, copy: str, handles: Handles | None, kind: str) -> None:
     if databases.is_database(copy):
         try:
@@ -115,7 +125,7 @@ def _put_back(path: str, copy: str, handles: Handles | None, kind: str) -> None:
         for journal in set(databases.files_of(path)) - {path}:
             os.unlink(journal)
     if handles and not os.path.islink(copy):
-        if handles.is_managed:
+        if handles.is_managed or (handles.is_native and not _is_text(copy)):
             raise OSError(errno.EBUSY, "a library has emptied it and holds it open", path)
         _write_under(handles, path, copy, moves_to_end=kind == REPLACED)
         return
@@ -151,11 +161,15 @@ def _open_for_writing() -> dict[str, Handles]:
     gc.unfreeze()  # or frozen objects would not be found
     kinds = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO
     streams: dict[int, list[io.IOBase]] = {}
-    for stream in (each for each in gc.get_objects() if issubclass(type(each), kinds)):
-        with suppress(OSError, ValueError, AttributeError):
-            if stream.writable() and stream.seekable():
-                stream.flush()
-                streams.setdefault(stream.fileno(), []).append(stream)
+    archived: set[int] = set()
+    for each in gc.get_objects():
+        with suppress(OSError, ValueError, AttributeError, TypeError):
+            if issubclass(type(each), kinds) and each.writable() and each.seekable():
+                each.flush()
+                streams.setdefault(each.fileno(), []).append(each)
+            elif type(each).__module__ in _ARCHIVES:
+                parts = (part for part in vars(each).values() if isinstance(part, kinds))
+                archived.update(part.fileno() for part in parts)
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         mapped = {line.rstrip("\n").split(maxsplit=5)[-1] for line in maps}
     found: dict[str, Handles] = {}
@@ -167,6 +181,7 @@ def _open_for_writing() -> dict[str, Handles]:
             handles = found.setdefault(path, Handles(is_mapped=path in mapped))
             handles.descriptors.append(descriptor)
             handles.streams += streams.get(descriptor, [])
+            handles.is_managed |= descriptor in archived
             if mode == os.O_RDWR and descriptor not in streams:
                 with open(f"/proc/self/fdinfo/{descriptor}") as facts:
                     handles.is_managed |= "\nlock:" in facts.read() or not handles.is_mapped

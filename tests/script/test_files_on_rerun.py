@@ -1,12 +1,10 @@
 """resume, replay and confirm run the script's top level again, and must destroy nothing."""
 
 import os
-import signal
 import sqlite3
 import sys
 from contextlib import closing
 
-import psutil
 import pytest
 from lab import wait_for
 
@@ -82,6 +80,14 @@ def start(lab, ptrace, *words, **options):
     return lab.spawn(sys.executable, "-c", WITHOUT_PTRACE, *words, **options)
 
 
+def kill_with_helper(lab, job):
+    """The helper goes first, so that it cannot put anything back."""
+    for process in sorted(lab.processes(), key=lambda each: each.pid == job.process.pid):
+        process.kill()
+    job.process.wait()
+    wait_for(lambda: not lab.processes())
+
+
 def assert_whole(lab):
     files = content(lab)
     assert files["results.csv"] == "number\n0\n1\n3\n"
@@ -111,16 +117,84 @@ def test_a_resume_that_fails_or_is_killed_on_its_way_destroys_nothing(lab, ptrac
         wait_for(lambda: not lab.processes())
         job = start(lab, ptrace, "resume", env={"ON_THE_WAY": "wait"})
         lab.wait_for_file("waiting").unlink()
-        for process in lab.processes() if with_its_helper else ():
-            process.send_signal(
-                signal.SIGSTOP if process.pid == job.process.pid else signal.SIGKILL
-            )
-        psutil.Process(job.process.pid).kill()
+        kill_with_helper(lab, job) if with_its_helper else job.process.kill()
         job.process.wait()
         wait_for(lambda: not lab.processes())
         assert (content(lab, "old.bak") == before) != with_its_helper
     start(lab, ptrace, "resume").finish()
     assert_whole(lab)
+
+
+KILLED = """
+SCRIPT = os.getpid()
+
+def objective(trial):
+    if trial.number == 1:
+        os.kill(SCRIPT, signal.SIGKILL)
+        time.sleep(600)
+    return 7
+
+study = optuna.create_study(storage=storage, study_name="s")
+study.optimize(objective, 2, callbacks=[note])
+print([trial.value for trial in study.trials])
+"""
+BY_THE_STORAGE = """
+storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("s.log"))
+for old in storage.get_all_studies():
+    storage.delete_study(old._study_id)
+"""
+BY_ANOTHER_PROGRAM = """
+storage = "sqlite:///s.db"
+code = "import sqlite3; sqlite3.connect('s.db').executescript('DELETE FROM trials')"
+if os.path.exists("s.db"):
+    subprocess.run([sys.executable, "-c", code], check=True)
+"""
+BY_OPTUNA = """
+storage = "sqlite:///s.db"
+for name in optuna.get_all_study_names(storage):
+    optuna.delete_study(study_name=name, storage=storage)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "deletion", [BY_THE_STORAGE, BY_ANOTHER_PROGRAM, BY_OPTUNA], ids=["storage", "child", "optuna"]
+)
+def test_a_study_that_the_script_deletes_goes_on(lab, deletion):
+    lab.run(deletion + "note = lambda *_: None" + KILLED, "--cpu-slots", 1, status=-9)
+    assert lab.cli("resume").out == "[7.0, None, 7.0]\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("opening", ["gzip.open('kept', 'wt')", "zipfile.ZipFile('kept', 'w')"])
+def test_an_archive_that_is_open_again_stops_the_resume_and_stays_whole(lab, opening):
+    source = f"""
+import gzip, zipfile
+storage, archive = None, {opening}
+note = lambda *_: archive.close()
+"""
+    lab.run(source + KILLED, "--cpu-slots", 1, status=-9)
+    before = (lab.path / "kept").read_bytes()
+    assert "The script has changed kept" in lab.cli("resume", status=2).err
+    assert (lab.path / "kept").read_bytes() == before != b""
+
+
+@pytest.mark.slow
+def test_a_finished_runs_files_come_back_after_a_resume_was_killed_with_its_helper(lab):
+    source = """
+    Path("result").unlink(missing_ok=True)
+    if os.environ.get("WAIT"):
+        Path("waiting").touch()
+        time.sleep(600)
+    optuna.create_study().optimize(lambda trial: Path("result").write_text("kept"), 1)
+    """
+    lab.run(source, "--cpu-slots", 1)
+    job = lab.start("resume", "--trials", "+1", env={"WAIT": "1"})
+    lab.wait_for_file("waiting")
+    kill_with_helper(lab, job)
+    assert not (lab.path / "result").exists()
+    lab.cli("resume")
+    assert (lab.path / "result").read_text() == "kept"
 
 
 TWO_STAGES = """
@@ -144,6 +218,7 @@ print(open("stage.log").read())
 """
 
 
+@pytest.mark.slow
 def test_two_searches_with_their_run_folder_in_a_folder_that_the_script_removes(lab):
     source = "import shutil\nshutil.rmtree('out', ignore_errors=True)\nos.mkdir('out')"
     source += TWO_STAGES.replace("SEARCH(", "study.optimize(objective, ")
@@ -165,6 +240,7 @@ def test_a_script_that_resumes_by_the_keyword_keeps_its_files_too(lab):
     assert "Nothing is left to run" in lab.cli("resume").err
 
 
+@pytest.mark.slow
 def test_only_a_script_that_has_not_reached_its_end_runs_again(lab):
     source = """
     print("top", flush=True)
@@ -182,7 +258,9 @@ def test_only_a_script_that_has_not_reached_its_end_runs_again(lab):
 
 
 @pytest.mark.slow
-def test_replay_and_confirm_change_no_file_and_repeats_read_their_own(lab, tmp_path_factory):
+def test_replay_confirm_and_retrain_change_no_file_and_repeats_read_their_own(
+    lab, tmp_path_factory
+):
     elsewhere = tmp_path_factory.mktemp("elsewhere") / "model"
     source = (
         DESTRUCTIVE.partition("def objective")[0]
@@ -205,7 +283,8 @@ optuna.create_study(storage="sqlite:///study.db").optimize(objective, 2)
     assert "Trial 0 finished" in lab.cli("replay", 0).err
     lab.cli("confirm", "--top", 2, "--seeds", 1, "--cpu-slots", 2)
     assert [trial["state"] for trial in lab.trials(lab.folder / "confirm")] == ["COMPLETE"] * 2
-    for words in (["replay", 0], ["confirm"]):
+    lab.cli("retrain", "--seeds", 2, "--cpu-slots", 2)
+    for words in (["replay", 0], ["confirm"], ["retrain"]):
         assert "ptrace is not allowed" in start(lab, False, *words).finish(2).err
     assert (content(lab), elsewhere.read_text()) == before
     assert lab.temporary_files() == []
