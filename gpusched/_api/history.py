@@ -63,7 +63,8 @@ def _may_start(run: RunSummary, earlier: CallSummary | None, settings: Settings)
         return True
     session, limits = current_session(), recorded_budget(earlier)
     asked = limits.keys() - session.kept_budget(settings)
-    is_raised = session.more or any(getattr(settings, name) != limits[name] for name in asked)
+    is_new = any(getattr(settings, name) != limits[name] for name in asked)
+    is_raised = is_new or any(session.more.values())
     return bool(is_raised or run.to_run_again(earlier.started.call, settings.rerun_failed))
 
 

@@ -96,7 +96,7 @@ def resume(
     if accept_changes:
         extra["accept_changes"] = True
     else:
-        asks_for_more = bool(rerun_failed or more or flags.keys() & BUDGET)
+        asks_for_more = bool(rerun_failed or any(more.values()) or flags.keys() & BUDGET)
         refuse_changes_early(root, typed, asks_for_more)
     _start(typed, extra)
 
