@@ -32,8 +32,8 @@ def begin_resume(session: CommandSession, root: RunFolder) -> None:
             say([reason])
             raise ProgramOver(0)
         session.on_call = end_after_last_call  # only an `optimize` call thins out and uploads
-    session.back_up_files(root, session.recorded_runs)
     script_state.write(root, has_ended=False)  # if it is killed now, the next resume must mend that
+    session.back_up_files(root, session.recorded_runs)
 
 
 def _why_nothing_is_left(session: CommandSession, root: RunFolder) -> str | None:
