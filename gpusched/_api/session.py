@@ -93,6 +93,7 @@ class Session:
     is_command: bool = False  # it has one folder, and knows its studies by their order
     root: RunFolder | None = None  # that folder
     rerun: str | None = None  # the command that runs a recorded program up to one of its calls
+    added_arguments: tuple[str, ...] = ()  # those that `retrain` puts after the program's own
     raises_if_all_fail: bool = True
     tolerated_failures: float = 0.5  # the share of trials that may fail in a run that succeeds
     # Called at each `optimize` call. It may change the search, or deal with it and return True.

@@ -10,6 +10,10 @@ class GpuschedError(Exception):
 class SetupError(GpuschedError, ValueError):
     """The run could not start; no trial was created."""
 
+    def _render_traceback_(self) -> list[str]:
+        """Has IPython show the message alone, without a page of gpusched's own frames."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class RunFailed(GpuschedError, RuntimeError):
     """Most trials failed, or a failure stopped the run. Finished trials are kept."""

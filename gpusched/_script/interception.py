@@ -118,10 +118,10 @@ class Interception:
         keywords = self._with_flags(keywords, "create_study")
         if self._session.catching_up and keywords.get("storage") is not None:
             keywords |= {"study_name": self._recorded_name(keywords), "load_if_exists": True}
-        keywords = self._session.redirected(keywords)
-        # Optuna logs the name that it makes up, which only a stored study is known by.
-        with nullcontext() if keywords.get("storage") else quiet_optuna():
-            return self._checked(original(**keywords))
+        # Optuna logs the study's name, which matters only for a study that is really stored.
+        is_stored = keywords.get("storage") and not self._session.rerun
+        with nullcontext() if is_stored else quiet_optuna():
+            return self._checked(original(**self._session.redirected(keywords)))
 
     def _load_study(self, original: Any, keywords: dict[str, Any]) -> Any:
         keywords = self._with_flags(keywords, "load_study")

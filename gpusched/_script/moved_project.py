@@ -1,5 +1,6 @@
 """Makes sure that a recorded program runs in its own project, wherever that is now."""
 
+import itertools
 import os
 import re
 import shlex
@@ -19,6 +20,8 @@ from gpusched._record.repeat_plan import plans_in
 from gpusched._record.summary import RunSummary
 from gpusched._views.console import say
 
+_SETTINGS = ".yaml", ".yml", ".toml", ".ini", ".cfg", ".env"
+_SHELL_SYNTAX = re.compile(r"""[\s'"`\\$&;|<>()*?\[\]{}]""")
 _PROGRAM_IN_BIN = re.compile(r"(?<![\w.~/-])/[\w.~+@/-]*/bin/([\w.-]+)(?![\w./-])")
 
 
@@ -54,6 +57,8 @@ def check_project(root: RunFolder, run: RunSummary, writes_there: bool) -> None:
         say([f"The project has moved from {found.old} to {found.new}."])
         if writes_there:
             _check_own_paths(run, found.old, found.new)
+    for move in run.moves[-1:] if run.invocation.command in ("sweep", "queue") else ():
+        _check_shell_lines(run, move)
     script = script_of(run.invocation)
     needed = [path for path in (script, run.invocation.cwd) if path]
     if missing := [path for path in needed if not os.path.exists(path)]:
@@ -109,8 +114,13 @@ def _not_found(project: Project, folder: Path, missing: str | None) -> SetupErro
 
 
 def _check_own_paths(run: RunSummary, old: str, new: str) -> None:
-    """Refuses a copy whose code spells out the original's path: it could write there."""
-    for path in run.sources.keys() - run.inputs if os.path.exists(old) else ():
+    """Refuses a copy whose code or settings spell out the original's path: it could write there."""
+    code = run.sources.keys() - run.inputs
+    # Programs open these on their own. Deeper folders are left out, since they hold outputs.
+    folders = {Path(new), *(Path(p).parent for p in code if Path(p).is_relative_to(new))}
+    near = (path for f in folders for path in itertools.chain(f.glob("*"), f.glob("conf*/**/*")))
+    settings = {str(path) for path in near if path.name.endswith(_SETTINGS)}
+    for path in sorted(code | settings) if os.path.exists(old) else ():
         with suppress(OSError):
             text = path_pattern(new).sub("", Path(path).read_text(errors="replace"))
             if path_pattern(old).search(text):
@@ -119,6 +129,18 @@ def _check_own_paths(run: RunSummary, old: str, new: str) -> None:
                     "write there. Make that path relative. If the program only reads there, give "
                     f"--project {shlex.quote(run.invocation.cwd if run.invocation else new)}."
                 )
+
+
+def _check_shell_lines(run: RunSummary, move: Move) -> None:
+    """Refuses a path that a shell would split: `rm -r /a copy/out` removes the original, /a."""
+    if not _SHELL_SYNTAX.search(move.new) or _SHELL_SYNTAX.search(move.old):  # it is quoted then
+        return
+    for text in [*(run.invocation.args if run.invocation else ()), *run.added_jobs.values()]:
+        if move.new in text and (run.is_queue or " " in text.replace(move.new, "")):
+            raise SetupError(
+                f"A recorded command names {move.old}, and a shell would misread {move.new} in "
+                "its place. Move the project to a path without spaces, quotes or brackets."
+            )
 
 
 def in_this_environment(args: Any) -> Any:

@@ -24,27 +24,27 @@ def closing(
     with_failures: bool = True,
     with_advice: bool = True,
 ) -> list[str]:
-    """The summary of the calls from number `since` on. The best trial is the whole study's.
+    """Summarises the calls from number `since` on. The best trial is the whole study's.
 
-    `in_sight` has the warnings and advice that need no repeating.
+    `in_sight` has the warnings and advice that are still on the screen, and so are left out.
     """
     call = run.calls[-1]
     assert call.ended
     is_kept = call.ended.folder_now != ""  # the run folder has not been deleted
-    is_open = call.ended.reason != "finished"
+    is_finished = call.ended.reason == "finished"
     folder = RunFolder(Path(call.ended.folder_now)) if call.ended.folder_now else folder
     if run.is_confirmation:  # confirm and retrain print their own result
         return [*lines.warnings(run, in_sight), *filter(None, [call.ended.message])]
     shown = [_headline(run, since), *leading_trials(run, confirmation_of(folder))]
     shown += lines.failures(run, folder, since) if with_failures else []
     shown += lines.warnings(run, in_sight)
-    if with_advice:
+    if with_advice and is_finished:
         advice = [*_edges(run), reworded(call.closing_note)]
-        advice += lines.next_steps(run, folder) if is_kept and not is_open else []
+        advice += lines.next_steps(run, folder) if is_kept else []
         shown += [text for text in advice if text and text not in in_sight]
     if call.ended.message:
         shown.append(reworded(call.ended.message))
-    if is_open and is_kept:
+    if is_kept and not is_finished:
         shown.append(lines.resume_hint(run, folder))
     return shown
 

@@ -32,7 +32,7 @@ class Screen:
 
 
 def clipped(text: str, width: int) -> str:
-    """The text on one line, cut to a width."""
+    """Puts a text on one line, and cuts it to a width."""
     text = printable(text).replace("\n", "\\n").replace("\t", " ")
     return text if cell_len(text) <= width else set_cell_size(text, width - 3) + "..."
 

@@ -56,6 +56,7 @@ class LiveSummary:
             self.stopping |= event.stopping
         if len(run.calls) > calls:
             self.counts = Counter()
+            self._timed, self._seconds = 0, 0.0  # another call may train for longer
             self.failures.clear()
             self.improvements = self.improvements or [[] for _ in run.directions]
         elif type(event) is ev.TrialFinished and calls:
@@ -129,7 +130,7 @@ def is_discard(event: ev.Event) -> TypeGuard[ev.AttemptEnded | ev.AttemptDiscard
 
 
 def _counts_in_budget(trial: TrialSummary) -> bool:
-    """An interrupted trial's replacement takes its place in the budget."""
+    """Whether it has finished. An interrupted trial has not: its replacement counts instead."""
     return trial.finished and trial.cause != "interrupted"
 
 
@@ -150,7 +151,7 @@ class EventFeed:
     """Passes on the events that are written after it was made."""
 
     def __init__(self, folder: RunFolder, own: Recorder | None = None) -> None:
-        """`own`: the recorder of this process's run. Without one, a view's fault is raised."""
+        """Takes the recorder of this process's run. Without one, a view's error is raised."""
         self._own = own
         self.summary = LiveSummary(folder.empty_summary())
         self.views: Sequence[View] = ()

@@ -43,7 +43,7 @@ STATE_WORDS = {
 
 
 def show_path(path: Path) -> str:
-    """The path, relative if it lies below the working folder."""
+    """Makes a path relative if it lies below the working folder."""
     try:
         return str(path.relative_to(os.getcwd()))
     except (ValueError, OSError):
@@ -72,12 +72,11 @@ def show_params(params: dict[str, Any]) -> str:
 
 
 def bracketed(params: dict[str, Any]) -> str:
-    """The parameters in brackets after a space, or nothing if there are none."""
     return f" ({show_params(params)})" if params else ""
 
 
 def study_label(run: RunSummary) -> str:
-    """The study's name if it was given one, or else the run's."""
+    """Gives the study's name, or the run's if Optuna has made one up."""
     name = run.calls[-1].started.study_name if run.calls else ""
     if name and not _MADE_UP_NAME.fullmatch(name):
         return name
@@ -85,7 +84,7 @@ def study_label(run: RunSummary) -> str:
 
 
 def state_words(run: RunSummary, state: str) -> str:
-    """The run's state, in words that follow "The run"."""
+    """Gives the run's state, in words that follow "The run"."""
     call = run.calls[-1] if run.calls and state == "running" else None
     if call and not call.ended and (call.draining or call.paused):
         return "is finishing" if call.draining else "is paused"
@@ -99,7 +98,7 @@ def state_name(run: RunSummary, state: str) -> str:
 
 
 def elapsed(run: RunSummary, live: bool) -> float:
-    """The run's working time. A live run's goes on while its trials are silent."""
+    """Adds up the run's working time, for a live run until now."""
     goes_on = live and run.calls and not run.calls[-1].ended
     since = max(0.0, time.time() - run.last_time) if goes_on else 0.0
     return sum(call.elapsed for call in run.calls) + since
@@ -146,7 +145,7 @@ def opening(start: ev.RunStarted, run: RunSummary, folder: RunFolder) -> list[st
 
 
 def limit_name(start: ev.RunStarted, run: RunSummary) -> str:
-    """The setting that keeps slots empty, spelled as the user gave it."""
+    """Names the setting that keeps slots empty, as the user spelled it."""
     flags = run.invocation.flags if run.invocation else {}
     if start.limited_by == "--trials" and "n_trials" not in flags:
         return f"n_trials={start.n_trials}"
@@ -170,7 +169,7 @@ def _methods(start: ev.RunStarted) -> str:
 
 
 def job_of(trial: TrialSummary, run: RunSummary) -> str | None:
-    """The command, if the trial is a job of `gpusched queue`, whose values mean nothing."""
+    """Gives a trial's command if it is a job of a queue, whose values mean nothing."""
     for call in run.calls:  # Hydra's launcher lists its jobs, batch by batch
         if call.started.jobs and (job := call.started.jobs.get(trial.params.get("job", -1))):
             return job
@@ -251,7 +250,7 @@ def failures_by_cause(groups: Sequence[Sequence[TrialSummary]]) -> str:
 
 
 def failure_groups(run: RunSummary, since: int) -> list[list[TrialSummary]]:
-    """The run's failure groups, without the trials of calls before number `since`."""
+    """Groups the failures of the calls from number `since` on, the largest group first."""
     groups = ([trial for trial in group if trial.call >= since] for group in run.failure_groups())
     return sorted(filter(None, groups), key=len, reverse=True)
 
@@ -273,7 +272,7 @@ def site_line(run: RunSummary, trial: TrialSummary) -> str:
 
 
 def other_messages(group: Sequence[TrialSummary]) -> list[str]:
-    """A group's messages that are unlike its first, since one line can raise for several bugs."""
+    """Lists a group's messages that differ from its first: one line can have several bugs."""
     alike: dict[str, list[TrialSummary]] = {}
     for trial in group:
         alike.setdefault(message_pattern(trial.message), []).append(trial)
@@ -328,7 +327,7 @@ def evenly(items: Sequence[T], most: int) -> Sequence[T]:
 
 
 def warnings(run: RunSummary, in_sight: Collection[str] = ()) -> list[str]:
-    """A few warnings of each kind, so that a frequent one cannot crowd out a rare one."""
+    """Lists a few warnings of each kind, so that a frequent one cannot hide a rare one."""
     groups = [
         [text for text in map(reworded, group) if text not in in_sight]
         for group in run.warning_groups()
@@ -371,7 +370,7 @@ def versions(run: RunSummary, path: str) -> str:
 
 
 def gpu_share(calls: Sequence[CallSummary]) -> float | None:
-    """The share of the time that the run had its GPUs in which they held a trial."""
+    """Computes the share of the run's GPU time in which the GPUs held a trial."""
     held = sum(call.gpu_seconds for call in calls)
     return sum(call.busy_gpu_seconds for call in calls) / held if held else None
 

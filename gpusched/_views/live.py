@@ -70,7 +70,7 @@ def _notebook_views(recorder: Recorder, settings: Settings) -> list[View]:
 
 
 def panel_on(stream: TextIO | None) -> list[View]:
-    """The panel, in a list that is empty unless the stream is a terminal that can show it."""
+    """Makes a list with the panel, or an empty one if the stream is no terminal."""
     if stream is None or not stream.isatty() or os.environ.get("TERM", "dumb") in ("dumb", ""):
         return []
     from gpusched._views.terminal import TerminalPanel

@@ -161,7 +161,7 @@ def _failures(run: RunSummary, width: int) -> _Section:
 
 
 def _warnings(run: RunSummary, width: int) -> _Section:
-    """One of each kind comes before the second of any."""
+    """Lists the warnings, the first of each kind before the second of any."""
     groups = run.warning_groups()
     texts = [group[n] for n in range(lines.MOST_ALIKE) for group in groups if n < len(group)]
     items = [[clipped(f"  {text}", 3 * width)] for text in texts[:_MOST_ITEMS]]

@@ -50,7 +50,7 @@ def _single_line(text: str) -> str:
 
 
 def make_panel(summary: LiveSummary, now: float, earlier: Counter[str] | None = None) -> Panel:
-    """`earlier` counts, by state, the finished trials that the tally leaves out."""
+    """Describes the run. `earlier` counts, by state, the trials that the tally leaves out."""
     run, progress = summary.run, summary.progress(now)
     counts = summary.totals - (earlier or Counter())
     budget = "" if progress.budget is None else f"/{progress.budget}"
@@ -89,7 +89,7 @@ def _condition(summary: LiveSummary, now: float) -> str:
 
 
 def _common_reason(summary: LiveSummary, progress: Progress) -> str:
-    """Why a GPU or slot is idle, unless it has a reason of its own."""
+    """Says why a GPU or slot is idle, for those that have no reason of their own."""
     run = summary.run
     call, timeout = run.calls[-1], run.calls[-1].started.timeout
     all_started = progress.budget is not None and progress.done + len(run.active) >= progress.budget

@@ -23,7 +23,7 @@ _LINES_IN_SIGHT = 24  # a warning further up has left the screen, so the summary
 
 
 def lines_for(event: ev.Event, run: RunSummary, folder: RunFolder) -> list[str]:
-    """What to say of an event, once the summary has taken it in."""
+    """Gives the lines to print for an event, which `run` must have applied already."""
     match event:
         case ev.RunStarted():
             return lines.opening(event, run, folder)
@@ -113,7 +113,7 @@ class Printed:
     in_loop: bool = False
     said_once: set[str] = field(default_factory=set)  # openings, notices and summaries' lines
     latest: deque[str] = field(default_factory=lambda: deque(maxlen=_LINES_IN_SIGHT))
-    owed: tuple["OwnLines", RunSummary] | None = None  # a loop that has had no summary yet
+    unsummarized: tuple["OwnLines", RunSummary] | None = None  # the calls of a loop
 
 
 _printed: dict[tuple[int, Path], Printed] = {}  # by process too, since a fork copies this
@@ -125,11 +125,11 @@ def printed_of(folder: RunFolder) -> Printed:
 
 @atexit.register
 def _close_loops() -> None:
-    """Only when the program ends is it known that a loop has made its last call."""
+    """Prints the summary of each loop of calls. Until the exit, a further call could come."""
     for (pid, _), printed in list(_printed.items()):
-        if pid == os.getpid() and printed.owed:
+        if pid == os.getpid() and printed.unsummarized:
             with suppress(OSError, ValueError):  # the program may have closed the stream
-                view, run = printed.owed
+                view, run = printed.unsummarized
                 view.summarize(run)
 
 
@@ -162,7 +162,7 @@ class OwnLines(PlainLines):
         if printed.in_loop:
             self._say_once(loop_advice(start, run))
             return
-        if not printed.owed:
+        if not printed.unsummarized:
             printed.since = 0 if start.resumed else start.call
         if not self._quiet:
             first, *rest = lines.opening(start, run, self._folder)
@@ -170,16 +170,16 @@ class OwnLines(PlainLines):
             self._say_once(rest)
 
     def _end(self, end: ev.RunEnded, run: RunSummary) -> None:
-        if self._quiet and end.folder_now == "":  # nothing else has these results any more
+        if self._quiet and end.folder_now == "":  # the run folder has been deleted
             self._say([lines.trial_line(t, run, self._folder) for t in run.trials.values()])
         if self._printed.in_loop and end.reason == "finished" and not end.message:
-            self._printed.owed = self, run
+            self._printed.unsummarized = self, run
         else:
             self.summarize(run)
 
     def summarize(self, run: RunSummary) -> None:
         printed = self._printed
-        printed.owed = None
+        printed.unsummarized = None
         in_sight = {line.removeprefix("Warning: ") for line in printed.latest}
         in_sight |= {line.strip() for line in printed.latest}
         shown = closing(

@@ -55,7 +55,7 @@ class TerminalPanel(View):
 
 
 def lay_out(panel: Panel, width: int, height: int, unicode: bool = True) -> list[Text]:
-    """At most `height` lines, none wider than `width`. GPUs get room before older failures."""
+    """Fits the panel into a width and a height. GPUs get room before older failures."""
     head = [_progress(panel, width, unicode), _tally(panel)]
     best = [Text.assemble(("Best   ", "bold green"), text) for text in panel.best[:3]]
     spare = height - len(head) - len(best) - len(panel.rows)
@@ -85,7 +85,7 @@ def _tally(panel: Panel) -> Text:
 
 
 def _rows(rows: list[Row], width: int, height: int) -> list[Text]:
-    """A line for each trial if there is room, or else one for each GPU that fits."""
+    """Makes a line for each trial if there is room, or else one for each GPU that fits."""
     label, memory = (
         max((len(getattr(r, n)) for r in rows), default=0) for n in ("label", "memory")
     )

@@ -211,7 +211,7 @@ def _named(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def csv_of(folder: RunFolder) -> str:
-    """A row for each trial, in which users' text is never a formula."""
+    """Writes a row for each trial. No spreadsheet takes a user's text in it for a formula."""
     columns, rows = trial_table(timeline_of(folder, live=False, with_curves=False), folder)
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in [columns, *rows])

@@ -26,7 +26,7 @@ _CELL_FILE = re.compile(
 
 
 def reworded(message: str) -> str:
-    """One of gpusched's own messages, in the terms of the place where it is shown."""
+    """Puts one of gpusched's messages in the terms of the place where it is shown."""
     return with_cell_names(with_keywords(message) if in_notebook() else message)
 
 
@@ -47,7 +47,7 @@ def with_keywords(message: str) -> str:
 
 
 def with_cell_names(text: str) -> str:
-    """The kernel's temporary file of a cell becomes "Cell In[3]"."""
+    """Replaces the kernel's temporary file of a cell with a name such as "Cell In[3]"."""
 
     def cell(found: re.Match[str]) -> str:
         files = (file for file in list(linecache.cache) if file.endswith(f"/{found['name']}"))

@@ -72,9 +72,14 @@ def test_a_run_without_its_script_is_refused_until_it_is_pointed_at_one(lab, ori
 
 
 @pytest.mark.slow
-def test_a_script_that_spells_out_the_originals_path_is_stopped(lab):
+@pytest.mark.parametrize("is_in_script", [True, False], ids=["script", "configuration"])
+def test_a_file_that_spells_out_the_originals_path_stops_a_resume(lab, is_in_script):
     lab.path /= "original"
-    lab.run(SCRIPT.replace("sys.argv[1]", repr(str(lab.path / "a.txt"))), "--cpu-slots", 1)
+    output = str(lab.path / "a.txt")
+    if not is_in_script:
+        lab.write(output, "conf/paths/output.yaml", prelude="")
+    named = repr(output) if is_in_script else "Path('conf/paths/output.yaml').read_text()"
+    lab.run(SCRIPT.replace("sys.argv[1]", named), "--cpu-slots", 1)
     lab.path = Path(shutil.copytree(lab.path, lab.path.parent / "copy"))
     assert "names the original project" in lab.cli("resume", "--trials", "+1", status=2).err
 
@@ -94,6 +99,19 @@ def test_a_sweep_goes_on_in_another_environment_with_its_own_storage(lab):
     start_in(lab, "copy", "resume", "--trials", "+1")
     assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 2
     assert contents(original) == before and "x" in json.loads(lab.cli("best").out)
+
+
+@pytest.mark.slow
+def test_a_job_never_gets_a_path_that_its_shell_would_split(lab):
+    lab.path /= "original"
+    lab.write(f"rm -r {lab.path}/out", "jobs.txt", prelude="")
+    lab.cli("queue", "jobs.txt", "--cpu-slots", 1, status=1)
+    original, lab.path = lab.path, Path(shutil.copytree(lab.path, f"{lab.path} copy"))
+    assert "a shell would misread" in lab.cli("resume", "--rerun-failed", status=2).err
+    lab.path = lab.path.rename(original.with_name("copy"))
+    (lab.path / "out").mkdir()
+    lab.cli("resume", "--rerun-failed")
+    assert (original / "jobs.txt").exists() and not (lab.path / "out").exists()
 
 
 @pytest.mark.parametrize("is_recorded", [True, False], ids=["recorded", "an earlier release"])

@@ -40,12 +40,12 @@ def repeating_commands(run_program: "RunProgram") -> list[Command]:
         flags: dict[str, Any],
     ) -> None:
         """Run the best parameter sets again on fresh seeds, and say whether one really wins."""
-        from gpusched._features.confirm.confirming import ConfirmSession
+        from gpusched._features.confirm.confirming import Confirm
         from gpusched._record.repeat_plan import Request
 
         request, flags = Request(top, seeds, objective), flags | {"rerun_failed": rerun_failed}
         search = _find_search(folder, flags.pop("project", None))
-        ConfirmSession(search, request, flags, as_json).run(run_program)
+        Confirm(search, request, flags, as_json).run(run_program)
 
     def retrain(
         words: Annotated[
@@ -59,14 +59,14 @@ def repeating_commands(run_program: "RunProgram") -> list[Command]:
         flags: dict[str, Any],
     ) -> None:
         """Train the winner again, and keep the files that it writes."""
-        from gpusched._features.confirm.retraining import RetrainSession
+        from gpusched._features.confirm.retraining import Retrain
 
         arguments = tuple(sys.argv[sys.argv.index("--") + 1 :]) if "--" in sys.argv else ()
         own = (words or [])[: len(words or ()) - len(arguments)]
         if own[1:]:
             raise SetupError(f"Unexpected argument {own[1]!r}. The program's own go after `--`.")
         folder = _find_search(own[0] if own else None, flags.pop("project", None))
-        RetrainSession(folder, trial, seeds, arguments, flags).run(run_program)
+        Retrain(folder, trial, seeds, arguments, flags).run(run_program)
 
     return [
         with_options(command, RUN_OPTIONS | PROJECT, _LEFT_OUT) for command in (confirm, retrain)
@@ -87,8 +87,8 @@ def resume_repeats(
     folder: "RunFolder", first: "Invocation", flags: dict[str, Any], run_program: "RunProgram"
 ) -> NoReturn:
     """Does `gpusched resume` for the folder of a confirmation or a retraining."""
-    from gpusched._features.confirm.confirming import ConfirmSession
-    from gpusched._features.confirm.retraining import RetrainSession
+    from gpusched._features.confirm.confirming import Confirm
+    from gpusched._features.confirm.retraining import Retrain
     from gpusched._record.repeat_plan import read_plan
     from gpusched._script.resume import with_restored_secrets
 
@@ -100,6 +100,6 @@ def resume_repeats(
         raise SetupError(f"{given[0]} is for a search, and {folder.path} holds repeats.")
     search, typed = _find_search(str(folder.path), None), with_restored_secrets(first, flags)
     if first.command == "confirm":
-        ConfirmSession(search, plan.request, typed.flags).run(run_program)
+        Confirm(search, plan.request, typed.flags).run(run_program)
     trial, seeds = plan.candidates[0].trial, plan.request.seeds
-    RetrainSession(search, trial, seeds, typed.args, typed.flags).run(run_program)
+    Retrain(search, trial, seeds, typed.args, typed.flags).run(run_program)

@@ -4,9 +4,9 @@ import json
 import os
 from typing import TYPE_CHECKING, Any
 
-from gpusched._features.confirm.session import (
+from gpusched._features.confirm.repeating import (
     Place,
-    RepeatSession,
+    RepeatCommand,
     changed_file,
     check_repeatable,
     listed,
@@ -47,7 +47,7 @@ def _check(folder: RunFolder, run: RunSummary, request: Request) -> None:
             raise SetupError(f"A confirmation is under way in {show_path(latest.path)}.")
 
 
-class ConfirmSession(RepeatSession):
+class Confirm(RepeatCommand):
     command, kind = "confirm", "confirmation"
 
     def __init__(

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from gpusched._api.folders import winners
-from gpusched._features.confirm.session import (
+from gpusched._features.confirm.repeating import (
     Place,
-    RepeatSession,
+    RepeatCommand,
     changed_file,
     check_repeatable,
     digest_of,
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from gpusched._api.search import Search
 
 _MOST_NAMED = 5
-_LOGS = ("output.log", "error.log")
+_OWN_FILES = ("output.log", "error.log", "wandb-config.yaml")  # those that gpusched writes
 
 
 def choose_trial(folder: RunFolder, run: RunSummary, number: int | None) -> tuple[int, str]:
@@ -54,7 +54,7 @@ def choose_trial(folder: RunFolder, run: RunSummary, number: int | None) -> tupl
     return best.number, f"the best of the search{unranked}"
 
 
-class RetrainSession(RepeatSession):
+class Retrain(RepeatCommand):
     command, kind = "retrain", "retraining"
 
     def __init__(
@@ -72,12 +72,9 @@ class RetrainSession(RepeatSession):
             raise SetupError(f"{show_path(folder.path)} has no trial {self._number}.")
         flags = flags | {"rerun_failed": True}  # a training that failed goes on from its checkpoint
         super().__init__(folder, trial or own_best(run, 0), Request(1, seeds, None), flags)
-        self._arguments = arguments
-        # A sweep's command and a Hydra job get the arguments after their parameters.
-        self._objective_takes_arguments = (
-            self._typed.command == "sweep" or "hydra" in run.calls[0].started.program_state
-        )
-        if not self._objective_takes_arguments:
+        self.session.added_arguments = arguments
+        # A sweep's command and a Hydra job get the arguments later, after their parameters.
+        if self._typed.command != "sweep" and "hydra" not in run.calls[0].started.program_state:
             self._typed = replace(self._typed, args=(*self._typed.args, *arguments))
         say([f"Retraining trial {self._number}, {why.removesuffix('.')}."])
 
@@ -93,7 +90,7 @@ class RetrainSession(RepeatSession):
         raise SetupError(f"The study has no finished trial {self._number}.")
 
     def _place(self) -> Place:
-        asked = self._number, self._request, digest_of(self._arguments)
+        asked = self._number, self._request, digest_of(self.session.added_arguments)
         for folder, plan in plans_in(self._search_folder, "retrain"):
             if (plan.candidates[0].trial, plan.request, plan.arguments) != asked:
                 continue
@@ -109,11 +106,11 @@ class RetrainSession(RepeatSession):
     def _start(self, search: "Search", folder: RunFolder, plan: Plan) -> None:
         from gpusched._api.library import run_search
 
-        if "trial_timeout" not in self._own_flags:  # the search's is for shorter trainings
+        if "trial_timeout" not in self._own_flags:  # the search's limit was for shorter ones
             search.settings = dataclasses.replace(search.settings, trial_timeout=None)
-        if self._arguments and self._objective_takes_arguments:
-            objective: Any = search.work.objective
-            search.work.objective = objective.with_arguments(self._arguments)
+        if self._typed.command == "sweep" and (added := self.session.added_arguments):
+            command: Any = search.work.objective
+            search.work.objective = command.with_arguments(added)
         say(plan.notes)
         run_search(search)
 
@@ -131,7 +128,7 @@ class RetrainSession(RepeatSession):
     def _command_line(self) -> str:
         words = ["gpusched", "retrain", show_path(self._search_folder.path)]
         words += ["--trial", str(self._number), "--seeds", str(self._request.seeds)]
-        arguments = known_secrets().hide_in_data(self._arguments)
+        arguments = known_secrets().hide_in_data(self.session.added_arguments)
         return shlex.join([*words, "--", *arguments] if arguments else words)
 
 
@@ -150,7 +147,7 @@ def _described(folder: RunFolder, seed: int, training: TrialSummary | None) -> l
 def _files_line(written: Path) -> str:
     """Names a few of a training's files. Those from outside its working folder come last."""
     place, elsewhere = written.parent, written / "elsewhere"
-    own = (path for path in place.iterdir() if path != written and path.name not in _LOGS)
+    own = (path for path in place.iterdir() if path != written and path.name not in _OWN_FILES)
     files = [
         str(path.relative_to(place))
         for top in [written / "files", *sorted(own), elsewhere]

@@ -34,7 +34,7 @@ class Repeat:
     def around(self, trial: Any) -> Iterator[None]:
         own = assignment()
         assert own is not None
-        # One that goes on after a stop keeps all its files together, beside its checkpoint.
+        # After a stop, a repeat gets a new folder. It goes on in the one with its checkpoint.
         folder = Path(own.checkpoint_dir).resolve().parent
         given = replace(own, number=trial.number, dir=str(folder))
         os.environ[VARIABLE] = given.to_text()

@@ -79,7 +79,7 @@ class RecordedParams(optuna.samplers.RandomSampler):
         )
 
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
-        """Changes what the objective reads from the run's storage proxy, which exists only now."""
+        """Filters the trials that the objective reads. The storage proxy does not exist sooner."""
         proxy: Any = compat.storage_of(study)
         proxy.get_all_trials = lambda *args, **more: [
             self._as_shown(each) for each in proxy.every_trial(*args, **more)
@@ -158,7 +158,7 @@ class RepeatStudy:
         free = (number for number in itertools.count(self._first_free) if number not in used)
         numbers = list(itertools.islice(free, len(repeats)))
         for index, (source, seed) in enumerate(repeats):
-            # Attributes that it was queued with may be its input; others are only its output.
+            # An enqueued trial's attributes may be the objective's input, so they are kept.
             was_queued = source.system_attrs.keys() & {"fixed_params", system_attrs.REPLACES}
             trial = optuna.create_trial(
                 state=TrialState.WAITING,

@@ -18,7 +18,7 @@ _NOT_THE_OWNER = "Only the user who started a run can steer it."
 
 
 def live_folder(path: str | None) -> RunFolder:
-    """The run that is named, or the only one that is live: an order must not reach another."""
+    """Finds the run that is named, or the only live one. It never picks among several."""
     roots = recent_folders() if path is None else [find_folder(path)]
     live = [found for root in roots if (found := _live_study(root))]
     if len(live) > 1:
@@ -42,7 +42,7 @@ def _not_running(folder: RunFolder) -> SetupError:
 
 
 def give_order(folder: RunFolder, order: orders.Order) -> str:
-    """What the run says of it. Raises SetupError if it is refused."""
+    """Sends an order, and returns the run's answer. Raises SetupError if it is refused."""
     with _connect(folder) as connection, connection.makefile("rb") as answers:
         if peer_user(connection) != os.geteuid():
             raise SetupError(_NOT_THE_OWNER)

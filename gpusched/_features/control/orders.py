@@ -67,7 +67,7 @@ class Answer(Struct, frozen=True):
 
 
 def named_gpu(value: object) -> int | str:
-    """A bare number is the GPU that nvidia-smi numbers so, never a count."""
+    """Reads one GPU's name. A bare number is its number in nvidia-smi, never a count."""
     with suppress(ValueError):
         gpus = parse_gpus(str(value).strip().rstrip(",").split(","))
         if isinstance(gpus, tuple) and len(gpus) == 1:

@@ -68,7 +68,7 @@ def _listen(path: Path, cleanup: ExitStack) -> socket.socket:
     listener.setblocking(False)
     listener.bind("\0" + address.name)
     listener.listen()
-    _remove(path)  # a killed run's
+    _remove(path)  # a killed run may have left one
     cleanup.callback(_remove, path)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(msgspec.json.encode(address))
@@ -189,7 +189,7 @@ class _OrderHandler:
         return [gpu for uuid, gpu in run.gpus.items() if uuid in run.pool or uuid in run.withdrawn]
 
     def _find(self, entry: int | str) -> list[Gpu]:
-        """One GPU of the run, or the MIG instances of one, or none."""
+        """Finds the GPU of the run that has this name, or all its MIG instances."""
         gpus = self._own_gpus()
         try:
             return find_gpus(entry, gpus)

@@ -1,9 +1,9 @@
 """`hydra/sweeper=gpusched`: the Optuna sweeper's configuration as a study on the pool."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import hydra.utils
@@ -47,11 +47,7 @@ class SweptApplication:
     application: Application
     space: Space
     extend_space: Callable[[DictConfig, optuna.Trial], object] | None
-    last_overrides: tuple[str, ...] = ()
-
-    def with_arguments(self, arguments: Sequence[str]) -> "SweptApplication":
-        """Gives the same objective with further overrides, which win over its parameters."""
-        return replace(self, last_overrides=tuple(arguments))
+    last_overrides: tuple[str, ...]  # they win over the parameters
 
     def __call__(self, trial: optuna.Trial) -> Any:
         for parameter in self.space.parameters:
@@ -123,17 +119,18 @@ class StudySweeper(Multirun):
             raise SetupError(f"hydra.sweeper.params has `{error.override}`: {error}") from None
         older = own["search_space"] if own["params"] is None else None
         space = space_of(overrides, older or {})
+        added = self.session.added_arguments
         if path := own["custom_search_space"]:
             try:
-                return SweptApplication(self.application, space, get_method(path))
+                return SweptApplication(self.application, space, get_method(path), added)
             except (ImportError, ValueError) as error:
                 reason = " ".join(str(error).splitlines())
                 raise SetupError(f"hydra.sweeper.custom_search_space: {reason}") from None
         try:
-            self.application.compose(space.first_overrides())
+            self.application.compose([*space.first_overrides(), *added])
         except HydraException as error:  # such as a misspelt key, which would fail every trial
             raise SetupError(known_secrets().hide(str(error).strip())) from None
-        return SweptApplication(self.application, space, None)
+        return SweptApplication(self.application, space, None, added)
 
     def _study(self, own: dict[str, Any], space: Space) -> optuna.Study:
         goals, storage = own["direction"], own["storage"]

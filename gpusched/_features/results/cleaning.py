@@ -90,7 +90,7 @@ def _still_going(folder: RunFolder, why: str) -> SetupError:
 
 
 def _script_at_work(run: RunSummary) -> int | None:
-    """Between and after its `optimize` calls it holds no lock, yet may load any checkpoint."""
+    """Finds the script's process, which holds no lock outside `optimize` but may load files."""
     here, calls = socket.gethostname(), run.calls if run.invocation else []
     latest = [*run.nodes.values()] if isinstance(run, SharedSummary) else calls[-1:]
     for start in (each.started for each in latest if each.started.host == here):
@@ -102,7 +102,7 @@ def _script_at_work(run: RunSummary) -> int | None:
 
 
 def _keep_runs_out(study: RunFolder, locks: ExitStack) -> None:
-    """A resume that began now would link to checkpoints, or rank them anew."""
+    """Takes the run's locks, so that no resume begins to use a checkpoint that is deleted."""
     for node in study.nodes().values():
         try:
             fcntl.flock(locks.enter_context(node.lock.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -184,7 +184,7 @@ def _earlier_leaders(done: list[TrialSummary], run: RunSummary) -> list[int]:
 
 
 def _line_of(number: int, run: RunSummary) -> Iterator[int]:
-    """A trial and those that it replaces, which share one checkpoint."""
+    """Yields a trial and those that it replaces, which share one checkpoint."""
     current: int | None = number
     while current is not None and current in run.trials:
         yield current
@@ -192,7 +192,7 @@ def _line_of(number: int, run: RunSummary) -> Iterator[int]:
 
 
 def _end_of(number: int, run: RunSummary) -> float:
-    """When the last trial that shares its checkpoint ended, by the file system's clock at most."""
+    """Gives the latest time at which the run can have written to a trial's checkpoint."""
     trial = run.trials[number]
     while trial.replaced_by is not None:
         trial = run.trials[trial.replaced_by]

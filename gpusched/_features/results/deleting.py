@@ -26,7 +26,7 @@ class Entry:
 
 @contextmanager
 def _opened(root: Path, inside: Path) -> Iterator[int]:
-    """Step by step, so that a link anywhere on the way is an OSError."""
+    """Opens a folder name by name, so that a link anywhere on the way is an OSError."""
     descriptor = os.open(root, _FOLDER)
     try:
         for name in inside.parts:
@@ -39,7 +39,7 @@ def _opened(root: Path, inside: Path) -> Iterator[int]:
 
 
 def entries_below(root: Path, inside: Path) -> list[Entry]:
-    """Each folder comes before its content. What cannot be read is left out."""
+    """Lists what can be read below a folder, each folder before its content."""
     found, unread = [], [inside]
     device = root.stat().st_dev
     while unread:
@@ -70,7 +70,7 @@ def has_later_change(entries: Sequence[Entry], folder: RunFolder, end: float) ->
 def linked_from(
     root: Path, kept: Mapping[int, Sequence[Entry]], every: Mapping[int, Sequence[Entry]]
 ) -> set[int]:
-    """The trials into whose folders the kept ones' links lead, also by way of each other."""
+    """Finds the trials into whose folders the kept ones' links lead, directly or not."""
     trials, found, unread = root.resolve() / "trials", set(kept), list(kept)
     while unread:
         number = unread.pop()
@@ -86,7 +86,7 @@ def linked_from(
 
 
 def _steps_of(link: Path) -> Iterator[Path]:
-    """Where a link points, and where that leads in the end."""
+    """Yields where a link points, and where that leads in the end."""
     with suppress(OSError):
         target = link.parent / os.readlink(link)
         yield Path(os.path.realpath(target.parent), target.name)
@@ -94,14 +94,14 @@ def _steps_of(link: Path) -> Iterator[Path]:
 
 
 def size_of(entries: Sequence[Entry]) -> int:
-    """A file frees nothing while it has a name elsewhere."""
+    """Adds up the bytes that deleting frees. A file with a hard link elsewhere frees none."""
     files = {e.status.st_ino: e.status for e in entries if stat.S_ISREG(e.status.st_mode)}
     names = Counter(entry.status.st_ino for entry in entries)
     return sum(file.st_size for inode, file in files.items() if names[inode] >= file.st_nlink)
 
 
 def delete(root: Path, entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:
-    """Those that are still as they were found. Returns what is gone, and why others are not."""
+    """Deletes the entries that are unchanged. Returns those that are gone, and the errors."""
     gone, faults = [], []
     for entry in reversed(entries):
         name, then = entry.path.name, entry.status

@@ -35,7 +35,7 @@ class Run:
 
     @property
     def trials(self) -> int:
-        """One that was run again counts once."""
+        """Counts the trials. One that was run again counts once."""
         return sum(trial.replaced_by is None for trial in self.summary.trials.values())
 
     @property

@@ -99,7 +99,7 @@ class NotebookDisplay(View):
             self._bundles = bundles
 
     def bundles(self, summary: LiveSummary) -> list[Bundle]:
-        """The progress, the results, and the failures with the notes, as they stand."""
+        """Renders the three displays: the progress, the results, and the failures with notes."""
         run, panel = summary.run, make_panel(summary, time.time(), self._earlier_counts)
         notes, headline = list(self._notes)[-_MOST_NOTES:], None
         if run.calls[-1].ended and not run.is_confirmation:
@@ -123,7 +123,7 @@ class NotebookDisplay(View):
 
 
 def display_for(folder: RunFolder) -> NotebookDisplay:
-    """The display for a call that starts now. A loop of calls in one cell shares one."""
+    """Gives the display for a call that starts now. The calls of one cell share it."""
     display = _latest_displays.get(folder)
     if display is None or display.cell != kernel.current_cell():
         display = _latest_displays[folder] = NotebookDisplay(folder)
@@ -155,7 +155,7 @@ class LiveRun(View):
 
 
 def how_to_stop(folder: RunFolder) -> str:
-    """Needs no handle, since running a cell again may have replaced it."""
+    """Gives a command to stop the run, since running a cell again replaces its handle."""
     program = (
         "gpusched" if shutil.which("gpusched") else f"{shlex.quote(sys.executable)} -m gpusched"
     )

@@ -47,7 +47,7 @@ def cell_name(file: str) -> str | None:
 
 
 def cell_stream() -> TextIO | None:
-    """stderr of the cell that runs now. The kernel's own follows whichever cell ran last."""
+    """Gives a stream into the current cell. sys.stderr writes to whichever cell ran last."""
     is_kernels = all(hasattr(sys.stderr, name) for name in ("session", "pub_thread", "topic"))
     return cast(TextIO, _CellStream(sys.stderr)) if is_kernels else None
 

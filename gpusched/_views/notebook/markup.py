@@ -32,7 +32,7 @@ Bundle = dict[str, str]  # by MIME type
 
 
 def progress_bundle(summary: LiveSummary, panel: Panel, headline: str | None) -> Bundle:
-    """The part that changes every second. `headline` is given once the run has ended."""
+    """Renders the part that changes every second. `headline` is given once the run has ended."""
     now = time.strftime("%H:%M:%S")
     condition = panel.condition and f"{panel.condition.capitalize()}: "
     state = headline or f"{condition}{panel.tally} (as of {now})"
@@ -46,7 +46,7 @@ def progress_bundle(summary: LiveSummary, panel: Panel, headline: str | None) ->
 
 
 def messages_bundle(failures: Sequence[Failure], messages: Sequence[Line]) -> Bundle:
-    """A part that changes only when there is news."""
+    """Renders a part that changes only when there is news."""
     parts = [*map(_failure, failures), *(_line(*message) for message in messages)]
     plain = [text for one in failures for text in (one.headline, *one.details)]
     return _bundle(parts, [*plain, *(text for text, _ in messages)])
@@ -89,7 +89,7 @@ def _stale_sign(now: str) -> str:
 
 
 def _image(svg: str, description: str) -> str:
-    """An SVG as an <img>, since front ends strip inline SVG from saved notebooks."""
+    """Wraps an SVG in an <img>, since front ends strip inline SVG from saved notebooks."""
     source = base64.b64encode(svg.encode()).decode()
     return (
         f'<img alt="{description}" src="data:image/svg+xml;base64,{source}" '

@@ -32,7 +32,7 @@ def _time_axis(timeline: Timeline) -> tuple[Figure, float]:
 
 
 def _lanes(timeline: Timeline) -> dict[str, list[Span]]:
-    """The attempts of each GPU, even an unused one, and then those of each CPU slot."""
+    """Groups the attempts by GPU, an unused one included, and then by CPU slot."""
     gpus = timeline.run.gpus
     lanes: dict[str, list[Span]] = {
         uuid: []
@@ -49,7 +49,7 @@ def _lanes(timeline: Timeline) -> dict[str, list[Span]]:
 
 
 def _tracks(spans: Sequence[Span]) -> list[int]:
-    """A track within the lane for each attempt, so that those that shared a GPU do not overlap."""
+    """Gives each attempt a track in its lane, so that those that shared a GPU do not overlap."""
     free_from: list[float] = []
     tracks = []
     for span in spans:

@@ -29,7 +29,7 @@ class Parameter:
     numbers: dict[int, float]  # by trial
 
     def place_of(self, trial: int) -> float:
-        """A trial's value from 0 to 1, on the parameter's scale. Each choice has equal room."""
+        """Scales a trial's value to between 0 and 1. Each choice has equal room."""
         span, number = self.range, self.numbers[trial]
         if span.low is None or span.high is None:
             return (number + 0.5) / len(span.choices)
@@ -54,8 +54,8 @@ def parameter_of(name: str, trials: Sequence[TrialSummary], known: Range | None)
     return Parameter(name, span, values)
 
 
-def shares_lost(results: Results, trials: Sequence[TrialSummary], index: int) -> dict[int, float]:
-    """By trial: the share of the other trials that did better.
+def shares_ahead(results: Results, trials: Sequence[TrialSummary], index: int) -> dict[int, float]:
+    """Computes, for each trial, the share of the other trials that did better.
 
     Two complete trials are compared by their values. A pruned one is compared with another at the
     last step that both reached, since how far it got also depends on when it ran.
@@ -82,7 +82,7 @@ def shares_lost(results: Results, trials: Sequence[TrialSummary], index: int) ->
 
 
 def _losses_at(steps: Any, curve: Series | None, sign: int) -> Any:
-    """A curve's latest value at each step, with lower as better. NaN before its first."""
+    """Reads a curve's latest value at each step, as a loss. It is NaN before the first."""
     points = sorted(dict(zip(curve.x, curve.y, strict=True)).items()) if curve else []
     losses = [math.nan, *(math.inf if math.isnan(y) else sign * y for _, y in points)]
     return numpy.array(losses)[numpy.searchsorted([x for x, _ in points], steps, "right")]
@@ -112,7 +112,7 @@ def has_fanova() -> bool:
 
 
 def _evaluator() -> "optuna.importance.BaseImportanceEvaluator":
-    """fANOVA if it can be had: PED-ANOVA overlooks a parameter that the sampler has settled on."""
+    """Prefers fANOVA, since PED-ANOVA overlooks a parameter that the sampler has settled on."""
     if has_fanova():  # with Optuna's deep trees, a large run would take minutes
         return optuna.importance.FanovaImportanceEvaluator(n_trees=32, max_depth=6, seed=0)
     return optuna.importance.PedAnovaImportanceEvaluator()

@@ -75,7 +75,7 @@ def _plotly_script() -> str:
 
 
 def _timeline(folder: RunFolder, live: bool) -> Timeline:
-    """The run as it stands now, which its last event may not tell."""
+    """Reads the run, and marks the trials that a killed run has left open as interrupted."""
     timeline = timeline_of(folder, live, now=time.time() if live else None)
     run = timeline.run
     working = {"", *(start.node for start in run.current_starts())} if live else set()

@@ -16,7 +16,7 @@ from gpusched._views.report.importance import (
     has_fanova,
     importances,
     parameter_of,
-    shares_lost,
+    shares_ahead,
 )
 from gpusched._views.report.plots import Figure, Results, axis, figure, label
 
@@ -76,7 +76,7 @@ def _sample(results: Results, index: int, most: int) -> Sequence[TrialSummary]:
 
 
 def _trials_to_assess(results: Results) -> list[TrialSummary]:
-    """Where many trials were pruned, the complete ones alone would hide what got them pruned."""
+    """Picks the trials for the importances. Pruned ones count where there are many."""
     pruned = list(filter(has_partial_result, results.pruned))
     is_needed = len(results.trials) < max(_FEWEST_TRIALS, _COMPLETE_PER_PRUNED * len(pruned))
     return [*results.trials, *pruned] if is_needed else results.trials
@@ -85,7 +85,7 @@ def _trials_to_assess(results: Results) -> list[TrialSummary]:
 def _losses(
     results: Results, trials: Sequence[TrialSummary], index: int
 ) -> tuple[dict[int, float], str]:
-    """What the importances explain, by trial and with lower as better, and its name."""
+    """Gives each trial the loss that the importances explain, and names that quantity."""
     if all(trial.state == "COMPLETE" for trial in trials):
         pairs = zip(trials, plots.column(trials, index), strict=True)
         values = {trial.number: value for trial, value in pairs if math.isfinite(value)}
@@ -94,13 +94,13 @@ def _losses(
             return {n: sign * math.log(value) for n, value in values.items()}, "value's logarithm"
         if not scales.outliers(list(values.values())):
             return {n: sign * value for n, value in values.items()}, "value"
-    return shares_lost(results, trials, index), "trials' ranks"
+    return shares_ahead(results, trials, index), "trials' ranks"
 
 
 def _assess(
     results: Results, trials: Sequence[TrialSummary], parameters: Sequence[Parameter], index: int
 ) -> tuple[dict[str, float], str]:
-    """Each parameter's share, and what a reader should know of them."""
+    """Computes each parameter's importance, and words the note that goes with them."""
     losses, what = _losses(results, trials, index)
     pruned = sum(trial.state == "PRUNED" and trial.number in losses for trial in trials)
     basis = counted(len(losses) - pruned, "complete trial") + f" and {pruned} pruned" * bool(pruned)

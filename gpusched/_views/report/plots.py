@@ -102,7 +102,7 @@ def column(trials: Sequence[TrialSummary], index: int) -> list[float]:
 
 
 def thinned(curve: Series, most: int) -> tuple[list[int], list[float]]:
-    """A curve's steps and values, sampled. Where a retry repeats a step, its value counts."""
+    """Samples a curve's steps and values. Where a retry repeats a step, its value counts."""
     values = dict(zip(curve.x, curve.y, strict=True))
     steps = evenly(sorted(values), most)
     return list(map(int, steps)), [float(f"{values[step]:.6g}") for step in steps]
@@ -147,7 +147,7 @@ def dots(
 
 
 def standings(results: Results) -> dict[int, str]:
-    """By trial: the word that marks it in the plots and in the table."""
+    """Gives the best and the infeasible trials the word that marks them in plots and table."""
     lead = "front" if results.front else "best in the search" if results.winner else "best"
     marks = {trial.number: lead for trial in results.leaders}
     marks |= {trial.number: "infeasible" for trial in results.trials if not trial.feasible}

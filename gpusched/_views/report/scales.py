@@ -27,7 +27,7 @@ def log_scale(low: float, high: float) -> Scale:
 
 
 def outliers(values: Sequence[float]) -> set[float]:
-    """Those of these finite values whose size lies beyond a wide gap above most of the others."""
+    """Finds the values whose size lies beyond a wide gap above most of the others."""
     sizes = sorted(abs(value) for value in values if value)
     for size, next_size in itertools.pairwise(sizes[(len(sizes) - 1) // 2 :]):
         if next_size > _GAP * size:
@@ -40,7 +40,7 @@ def needs_log_scale(values: Sequence[float]) -> bool:
 
 
 def scale_for_values(values: Sequence[float], best: Sequence[float]) -> Scale:
-    """For finite values, of which the best must stay in sight."""
+    """Chooses the axis for finite values. It leaves out outliers, but never the best."""
     far = outliers(values) - set(best)
     shown = [value for value in values if value not in far]
     return _scale(shown, needs_log_scale(shown), is_cut=bool(far))
@@ -74,7 +74,7 @@ def _extents(curves: Iterable[Sequence[float]]) -> list[tuple[float, float]]:
 
 
 def _scale(shown: Sequence[float], is_log: bool, is_cut: bool) -> Scale:
-    """With `is_cut`, the axis spans only the values that are to be shown."""
+    """Makes an axis. With `is_cut`, it spans only the values that are to be shown."""
     scale = log_scale(min(shown), max(shown)) if is_log else LINEAR
     if not is_cut:
         return scale

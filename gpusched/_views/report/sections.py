@@ -30,12 +30,12 @@ def text(value: object) -> str:
 
 
 def link(number: int, words: str = "") -> str:
-    """A link that opens the trial."""
+    """Makes a link that opens a trial."""
     return f'<a href="#trial-{number}">{words or number}</a>'
 
 
 def table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """`head` is text, and the cells are HTML."""
+    """Makes a table of headings that are plain text, and cells that are HTML."""
     names = "".join(f"<th>{text(name)}</th>" for name in head)
     body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
     return f'<div class="scroll"><table><thead><tr>{names}</tr></thead>{body}</table></div>'

@@ -20,7 +20,7 @@ Columns = dict[str, list[Any]]
 
 
 def as_script(data: object) -> bytes:
-    """JSON in which no text can end the tag around it."""
+    """Encodes JSON in which no text can end the <script> tag around it."""
     return msgspec.json.encode(data).replace(b"<", b"\\u003c")
 
 

@@ -49,6 +49,7 @@ def test_it_trains_the_best_or_the_confirmed_winner_and_changes_nothing(lab):
     before = users_files(lab)
     job = lab.cli("retrain", "--", "--epochs", 30)
     (folder,) = folders(lab, job)
+    assert "[I " not in job.err  # Optuna's line about the copy of the study
     assert "trial 0, the best of the search" in job.err and "Value: 5.00" in job.out
     assert (folder / "written-files/files/model.txt").read_text() == "x=5 epochs=30"
 
@@ -78,6 +79,7 @@ def test_a_killed_retraining_goes_on_with_its_files(lab):
     job = lab.start("retrain", "--trial", 1, "--", "long")
     lab.wait_for_file("gpusched-runs/*/retrain/trials/*/checkpoint/half")
     assert "retrain` is at work" in lab.cli("clean", "--yes", status=2).err
+    lab.cli("control", "pause")  # it finds the retraining
     job.process.kill()
     job.finish(-signal.SIGKILL)
     wait_for(lambda: not lab.processes())
@@ -136,3 +138,15 @@ def test_confirm_stops_once_two_repeats_show_a_fixed_seed(lab, body, repeats):
     result = json.loads(lab.cli("confirm", "--seeds", 4, "--json").out)
     assert (result["state"], result["verdict"]) == ("finished", "fixed seed")
     assert len(list(lab.folder.glob("confirm/trials/*"))) == repeats
+
+
+@pytest.mark.slow
+def test_a_set_that_draws_nothing_is_no_sign_of_a_fixed_seed(lab):
+    source = """
+        import random
+        def objective(trial):
+            return trial.suggest_int("x", 0, 1) and 1 + random.random()
+        """
+    lab.run(source, "--cpu-slots", 1, "--sampler", "grid")
+    result = json.loads(lab.cli("confirm", "--seeds", 3, "--json").out)
+    assert [len(set(row["values"])) for row in result["ranking"]] == [1, 3]

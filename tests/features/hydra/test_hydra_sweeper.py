@@ -287,3 +287,19 @@ train()
     ).exists()
     assert "epoch=19" not in lab.log(7, "output.log")
     assert results(app)["best_value"] == 1.05
+
+
+def test_retrain_adds_overrides_that_win_and_keeps_the_jobs_folder(lab, app):
+    source = """
+        @main
+        def train(config):
+            Path(HydraConfig.get().runtime.output_dir, "model").write_text(f"{config.x} {config.epochs}")
+            return config.x
+        train()
+        """
+    app.write(source, "x: 0\nepochs: 1")
+    app.run(SWEEPER, TWO_SLOTS, "hydra.sweeper.n_trials=1", "x=choice(7)", "epochs=3")
+    assert "epocs" in lab.cli("retrain", "--", "epocs=30", status=2).err
+    lab.cli("retrain", "--", "epochs=30")
+    assert [path.read_text() for path in lab.folder.glob("retrain/**/model")] == ["7 30"]
+    assert [path.read_text() for path in app.sweep_dir.glob("*/model")] == ["7 3"]

@@ -29,7 +29,7 @@ from gpusched._model.settings import BUDGET, RUN_OPTIONS, STUDY_OPTIONS, Setting
 from gpusched._model.text import as_json
 from gpusched._model.units import counted
 from gpusched._record.folder import RunFolder
-from gpusched._record.ranking import sign_of
+from gpusched._record.ranking import best_first
 from gpusched._record.repeat_plan import (
     Candidate,
     Command,
@@ -83,9 +83,8 @@ def check_repeatable(folder: RunFolder, run: RunSummary, command: Command) -> No
 
 def own_best(run: RunSummary, objective: int) -> TrialSummary:
     """Finds the best of the run's own trials, or its last one if none is complete."""
-    sign, trials = sign_of(run.directions[objective]), list(run.trials.values())
-    losses = [(sign * t.values[objective], t.number) for t in trials if t.is_candidate and t.values]
-    return run.trials[min(losses)[1]] if losses else trials[-1]
+    trials = list(run.trials.values())
+    return (best_first(trials, run.directions[objective], objective) or trials[-1:])[0]
 
 
 def changed_file(run: RunSummary) -> str | None:
@@ -104,7 +103,7 @@ class Place:
     first_free: int = 0  # no repeat's folder gets a lower number
 
 
-class RepeatSession(Rerun):
+class RepeatCommand(Rerun):
     command: Command
     kind: RunKind
 
@@ -121,7 +120,6 @@ class RepeatSession(Rerun):
         self._typed, self._search_folder, self._request = typed, folder, request
         self._own_flags = {k: v for k, v in flags.items() if k != "rerun_failed"}
         self._direction = self._run.directions[request.objective or 0]
-        self._arguments: tuple[str, ...] = ()  # those that follow the program's own
         self._planned: tuple[RunFolder, Plan] | None = None  # once the program is at the call
         self._lacks_state = False
         self._stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
@@ -142,8 +140,6 @@ class RepeatSession(Rerun):
     def _result(self, folder: RunFolder, plan: Plan) -> tuple[list[str], bool]:
         """Gives the lines to print at the end, and whether the command has failed."""
 
-    # ---- up to the call ----
-
     def run(self, run_program: RunProgram) -> NoReturn:
         def program() -> None:
             try:
@@ -151,7 +147,7 @@ class RepeatSession(Rerun):
             except SystemExit as ending:
                 if ending.code:
                     raise
-            except RunFailed:  # its advice is for a resume
+            except RunFailed:  # its message would advise a resume
                 pass
             raise SetupError(_NOT_REACHED)
 
@@ -162,7 +158,7 @@ class RepeatSession(Rerun):
             return False
         state = self.session.state_of(search.work.study, search.settings)
         lost = [*lost_on_resume(state.folder, state.next_call or 0)]
-        super()._on_call(search)  # it returns only from a call that is skipped
+        super()._on_call(search)  # at the call that is repeated, this does not return
         self._lacks_state |= bool(lost)
         return True
 
@@ -178,8 +174,6 @@ class RepeatSession(Rerun):
                 say(lines, self._stdout)
         _end_program(status)
 
-    # ---- from the call on, it is the session of the repeats' own run ----
-
     def _repeat(self, search: "Search") -> None:
         from gpusched._features.confirm.study import RepeatStudy
 
@@ -193,7 +187,7 @@ class RepeatSession(Rerun):
             run = folder.summary()
             self.isolate_trials(search, keep=self.command == "retrain")
             plan = self._plan(chosen, repeat_study, earlier, run)
-            # `status` keeps the verdict of a finished confirmation that this is a part of.
+            # Asking for less than a finished confirmation has must not replace its verdict.
             ended = plan.ended(run).keys()
             if not (earlier and plan.is_part_of(earlier) and earlier.wanted <= ended):
                 write_plan(folder, plan)
@@ -239,7 +233,7 @@ class RepeatSession(Rerun):
             repeats,
             list(self._notes([trial.number for trial in chosen])),
             first + len(due),
-            digest_of(self._arguments),
+            digest_of(self.session.added_arguments),
         )
 
     def _notes(self, numbers: list[int]) -> Iterator[str]:
@@ -259,15 +253,16 @@ class RepeatSession(Rerun):
             )
 
     def _set_up(self, search: "Search", folder: RunFolder, n_trials: int) -> None:
+        """Turns the search's call into a run of the repeats, in their own folder."""
         from gpusched._study.source import Callbacks
 
         own = {name: getattr(Settings(), name) for name in SEARCH_ONLY}
         own |= {"n_trials": n_trials, "run_dir": folder.path, "discard_state": True}
         search.settings = dataclasses.replace(search.settings, **own)
         search.hooks, search.notices, search.kind = Callbacks(), [], self.kind
-        session, typed = self.session, self._typed
+        session, typed, added = self.session, self._typed, self.session.added_arguments
         session.program = Invocation(
-            self.command, typed.cwd, typed.script, typed.module, self._arguments, self._own_flags
+            self.command, typed.cwd, typed.script, typed.module, added, self._own_flags
         )
         session.root, session.studies, session.changed_budget = folder, 0, set(BUDGET)
         session.state_of(search.work.study, search.settings).restored = True
