@@ -9,15 +9,19 @@ from pathlib import Path
 import optuna
 
 
+def new_study():
+    return optuna.create_study(sampler=optuna.samplers.RandomSampler())
+
+
 def threads(objective, trials, slots):
-    optuna.create_study().optimize(objective, n_trials=trials, n_jobs=slots)
+    new_study().optimize(objective, n_trials=trials, n_jobs=slots)
 
 
 def fork_loop(objective, trials, slots):
-    """The floor: a fork per trial, with no sampler, pipe, log or clean-up."""
+    """The floor: a fork per trial, with no pipe, log or clean-up. Its results are lost."""
     if "torch" in sys.modules:
         importlib.import_module("torch._dynamo")  # what an optimizer imports on first use
-    study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
+    study = new_study()
     for number in range(trials):
         if number >= slots:
             os.wait()
@@ -32,7 +36,7 @@ def fork_loop(objective, trials, slots):
 def distributed(objective, trials, slots):
     import optuna_distributed
 
-    study = optuna_distributed.from_study(optuna.create_study())  # no client: local processes
+    study = optuna_distributed.from_study(new_study())  # no client: local processes
     study.optimize(objective, n_trials=trials, n_jobs=slots)
 
 
@@ -58,7 +62,9 @@ def ray_tune(objective, trials, slots, reuse_actors):
         objective(probe)
         ray.init(num_cpus=slots, include_dashboard=False, _node_ip_address="127.0.0.1")
         config = tune.TuneConfig(
-            search_alg=OptunaSearch(probe.distributions, metric="loss", mode="min"),
+            search_alg=OptunaSearch(
+                probe.distributions, metric="loss", mode="min", sampler=new_study().sampler
+            ),
             num_samples=trials,
             max_concurrent_trials=slots,
             reuse_actors=reuse_actors,
