@@ -18,7 +18,7 @@ def threads(objective, trials, slots):
 
 
 def fork_loop(objective, trials, slots):
-    """The floor: a fork per trial, with no pipe, log or clean-up. Its results are lost."""
+    """A fork for each trial, with no pipe, log or clean-up. Its results are lost."""
     if "torch" in sys.modules:
         importlib.import_module("torch._dynamo")  # what an optimizer imports on first use
     study = new_study()
@@ -31,6 +31,12 @@ def fork_loop(objective, trials, slots):
             os._exit(0)
     for _ in range(min(slots, trials)):
         os.wait()
+
+
+def preloaded_loop(objective, trials, slots):
+    """The same, but what a first draw imports is imported once, and not in every trial."""
+    new_study().ask().suggest_float("x", 0, 1)
+    fork_loop(objective, trials, slots)
 
 
 def distributed(objective, trials, slots):
@@ -79,6 +85,7 @@ def ray_tune(objective, trials, slots, reuse_actors):
 TOOLS = {
     "threads": threads,
     "fork-loop": fork_loop,
+    "preloaded-loop": preloaded_loop,
     "optuna-distributed": distributed,
     "ray-reuse": lambda *args: ray_tune(*args, reuse_actors=True),
     "ray-default": lambda *args: ray_tune(*args, reuse_actors=False),

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any
 
 from gpusched._api.features import current_allocation
 from gpusched._devices.discovery import discover, within_mask
-from gpusched._devices.mask import MASK, ORDER
 from gpusched._devices.probe import Probe
 from gpusched._engine.memory_growth import GROWTH_NAMES, script_growth, without_preallocation
+from gpusched._model.assignment import MASK, ORDER
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Notice
 from gpusched._model.settings import Settings

@@ -25,11 +25,12 @@ from gpusched._api.search import Search
 from gpusched._api.session import PendingStop, Session
 from gpusched._devices.discovery import Devices, discover
 from gpusched._devices.probe import Probe
+from gpusched._engine.ending import Ending, failed_because
 from gpusched._engine.environment import Environments
 from gpusched._engine.isolation import Isolation
 from gpusched._engine.mailbox import Mailbox, SerialThread
 from gpusched._engine.pool import Pool
-from gpusched._engine.scheduler import Ending, Scheduler, failed_because
+from gpusched._engine.scheduler import Scheduler
 from gpusched._model import events as ev
 from gpusched._model.errors import GpuschedError, RunFailed, SetupError, one_line
 from gpusched._model.outcome import STOP_SIGNALS

@@ -1,5 +1,6 @@
 """The entry point. Each command imports what it needs when it runs, so that --help is quick."""
 
+import copy
 import os
 import sys
 
@@ -49,10 +50,20 @@ for commands in (running, inspecting, doctor):
 app.add_typer(control, name="control", result_callback=_deliver)
 
 
+def _app_for(names: list[str]) -> typer.Typer:
+    """Leaves out the other commands if one is named, since typer is slow to build them."""
+    for command in app.registered_commands:
+        if (command.name or getattr(command.callback, "__name__", "")) in names:
+            small = copy.copy(app)
+            small.registered_commands, small.registered_groups = [command], []
+            return small
+    return app
+
+
 def main() -> None:
     try:
         require_linux()
-        app(prog_name="gpusched")
+        _app_for(sys.argv[1:2])(prog_name="gpusched")
     except GpuschedError as error:
         from gpusched._model.text import printable
 

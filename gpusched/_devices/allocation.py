@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 
-from gpusched._devices.mask import MASK
+from gpusched._model.assignment import MASK
 from gpusched._model.devices import Gpu
 
 

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import psutil
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gpusched._devices import mask
@@ -15,6 +15,7 @@ from gpusched._devices.mask import mps_is_running
 from gpusched._devices.probe import NoDriver, Probe
 from gpusched._devices.script_memory import REMEDY, ScriptMemory
 from gpusched._devices.selection import large_enough, places_in, select_gpus
+from gpusched._model.assignment import MASK, ORDER
 from gpusched._model.devices import Gpu, Inventory
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Notice
@@ -27,18 +28,17 @@ from gpusched._placement.policy import CpuSlots, Grant, Policy
 from gpusched._worker.thread_pools import usable_cpus
 
 
-@dataclass
-class Devices:
+class Devices(Struct):
     policy: Policy
     allocation: Allocation
-    chosen: list[Gpu] = field(default_factory=list)
+    chosen: list[Gpu] = []
     machine: tuple[Gpu, ...] = ()
     by_index: bool = False
-    notices: list[Notice] = field(default_factory=list)
-    spares: list[Gpu] = field(default_factory=list)  # can replace the chosen under --gpus N
+    notices: list[Notice] = []
+    spares: list[Gpu] = []  # can replace the chosen under --gpus N
     claims: Claims = field(default_factory=Claims)
     script: ScriptMemory = field(default_factory=ScriptMemory)
-    distances: Distances = field(default_factory=dict)
+    distances: Distances = {}
 
     def close(self) -> None:
         self.claims.close()
@@ -55,14 +55,14 @@ def within_mask(
     given = allocation.gpus_among(inventory.gpus)
     if given is None:
         return _unmasked(inventory.gpus, probe)
-    if os.environ.get(mask.MASK) in (None, allocation.gpu_numbers):
+    if os.environ.get(MASK) in (None, allocation.gpu_numbers):
         return given, []  # the job's mask is in bus order, whatever order CUDA has
     visible, notices = _unmasked(inventory.gpus, probe)
     return [gpu for gpu in visible if gpu in given], notices
 
 
 def _unmasked(gpus: tuple[Gpu, ...], probe: Probe) -> tuple[list[Gpu], list[Notice]]:
-    inherited = os.environ.get(mask.MASK)
+    inherited = os.environ.get(MASK)
     if inherited is None:
         return places_in(gpus), []
     notices = []
@@ -71,8 +71,8 @@ def _unmasked(gpus: tuple[Gpu, ...], probe: Probe) -> tuple[list[Gpu], list[Noti
             shown = [gpu for uuid in uuids for gpu in gpus if gpu.uuid == uuid]
             return mask.with_instances(shown, gpus), []
         text = (
-            f"The GPUs differ and CUDA could not be asked for its order, so {mask.MASK}="
-            f"{inherited} is read in PCI bus order. Set {mask.ORDER}=PCI_BUS_ID, or use UUIDs."
+            f"The GPUs differ and CUDA could not be asked for its order, so {MASK}="
+            f"{inherited} is read in PCI bus order. Set {ORDER}=PCI_BUS_ID, or use UUIDs."
         )
         notices.append(Notice(text, warning=True))
     return mask.visible(gpus, inherited), notices

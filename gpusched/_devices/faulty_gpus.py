@@ -6,7 +6,8 @@ a GPU with a run of failures is tried once on another, and only its success ther
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 _SUSPECT_AFTER = 3  # trials in a row
 _PROOFS = 3  # trials that failed on it and then succeeded elsewhere
@@ -16,15 +17,14 @@ _MOST_DOUBLINGS = 5
 _MOST_IGNORED = 8
 
 
-@dataclass
-class _Record:
+class _Record(Struct):
     """How trials have fared on one GPU."""
 
     failures: int = 0
     successes: int = 0
     failed_elsewhere: int = 0  # trials in a row that failed on it, and then on another
     # The following count from its last success.
-    streak: set[int] = field(default_factory=set)
+    streak: set[int] = set()
     proofs: int = 0
     to_ignore: int = 0  # further failures that lead to no second try
     withdrawals: int = 0

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from gpusched._devices.mask import MASK, ORDER
+from gpusched._model.assignment import MASK, ORDER
 from gpusched._placement.policy import Host, Tree
 from gpusched._worker.procfs import read_stat, room_under_memory_limits
 from gpusched._worker.thread_pools import usable_cpus

@@ -4,10 +4,8 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
+from gpusched._model.assignment import MASK, ORDER
 from gpusched._model.devices import Gpu
-
-MASK = "CUDA_VISIBLE_DEVICES"
-ORDER = "CUDA_DEVICE_ORDER"
 
 
 def in_bus_order(gpus: Sequence[Gpu]) -> list[Gpu]:

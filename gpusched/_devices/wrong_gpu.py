@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from gpusched._devices import mask
+from gpusched._model.assignment import MASK
 from gpusched._model.devices import Gpu
 from gpusched._placement.policy import Grant, Tree
 
 _MOST_NAMED = 5
 _REMEDY = (
-    f"Remove what sets or clears {mask.MASK} in its command, scripts and subprocesses, and choose "
+    f"Remove what sets or clears {MASK} in its command, scripts and subprocesses, and choose "
     "GPUs with --gpus: each trial sees its own as cuda:0."
 )
 
@@ -44,14 +45,14 @@ def _seen_on(others: Sequence[Gpu], pids: frozenset[int]) -> str | None:
 def _set_to(others: Sequence[Gpu], tree: Tree, gpus: Sequence[Gpu]) -> str | None:
     for pid, variables in tree.masks.items():
         if outside := [gpu for gpu in _shown(variables, gpus) if gpu in others]:
-            setting = f"{mask.MASK}={variables[mask.MASK]}"
+            setting = f"{MASK}={variables[MASK]}"
             return f"its process {pid} has {setting}, which shows it {_labels(outside)}"
     return None
 
 
 def _shown(variables: Mapping[str, str], gpus: Sequence[Gpu]) -> list[Gpu]:
     unknown = mask.order_is_unknown(gpus, variables)
-    return [] if unknown else mask.visible(gpus, variables[mask.MASK])
+    return [] if unknown else mask.visible(gpus, variables[MASK])
 
 
 def _labels(gpus: Sequence[Gpu]) -> str:

@@ -83,10 +83,6 @@ class Attempt:
         """Whether it has asked the study about other trials."""
         return self.conversation.read_results
 
-    def note_activity(self) -> None:
-        """It is waiting for a hook, and so has not stalled."""
-        self.conversation.heard()
-
     async def run(self) -> Outcome:
         recorder = self._recorder
         recorder.write(AttemptStarted(self.number, self.index, self.grant.slot, self.grant.gpus))

@@ -4,8 +4,8 @@ Only here are other libraries' error texts read. What they show is passed on in 
 """
 
 import re
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpusched._model.messages import Ended, Result, without_result
@@ -13,8 +13,7 @@ from gpusched._model.outcome import Cause, Outcome, failure
 from gpusched._model.units import show_duration
 
 
-@dataclass(frozen=True)
-class Halt:
+class Halt(Struct, frozen=True):
     """The scheduler's reason for ending an attempt."""
 
     cause: Cause

@@ -5,17 +5,16 @@ conflicts with another. Everything here is called on the event loop.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import anyio
+from msgspec import Struct, field
 
 from gpusched._engine.mailbox import Notifier
 from gpusched._model.events import Notice
 from gpusched._record.recorder import Recorder
 
 
-@dataclass
-class Transaction:
+class Transaction(Struct):
     """One attempt, from its start until it is accepted or discarded."""
 
     halt: Callable[[str], None]  # ends its process

@@ -24,11 +24,8 @@ class Mailbox:
 
     def post(self, call: Callable[[], object]) -> None:
         self._calls.append(call)
-        self.ring(0)
-
-    def ring(self, byte: int) -> None:
         with suppress(OSError):  # full, so the loop will wake; or closed, so the run is over
-            self.writer.send(bytes([byte]))
+            self.writer.send(b"\0")
 
     async def deliver(self, on_signal: Callable[[int], None]) -> None:
         while True:

@@ -3,8 +3,9 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from gpusched._devices.faulty_gpus import FaultEvidence
 from gpusched._devices.host import is_gone
@@ -23,8 +24,7 @@ Kind = Literal[
 ]
 
 
-@dataclass(frozen=True)
-class Outage:
+class Outage(Struct, frozen=True):
     kind: Kind
     reason: str
     since: float = 0.0

@@ -87,7 +87,7 @@ class Pool:
         in_service = [self.gpus.get(uuid) for uuid in self.gpus.in_service()]
         self._outages.readmit(everyone=not self.gpus.could_host(in_service))
         if request.number is None:
-            request = dataclasses.replace(request, barred=self._outages.resting(ahead))
+            request = replace(request, barred=self._outages.resting(ahead))
         offer = self.gpus.offer()
         decision = self._allocator.decide(self._steered(request), map(self._steered, ahead), offer)
         if (
@@ -103,7 +103,7 @@ class Pool:
             return request
         allowed = self._gpus_to_retry_on(request.number)
         barred = dict.fromkeys(uuid for uuid in self.gpus.uuids if uuid not in allowed)
-        return dataclasses.replace(request, barred=barred) if allowed else request
+        return replace(request, barred=barred) if allowed else request
 
     def _gpus_to_retry_on(self, number: int) -> list[str]:
         """Where the trial can show whether its GPU was at fault. Empty if nowhere."""
@@ -237,7 +237,7 @@ class Pool:
             trees = {
                 s: t for s, t in host.trees.items() if self._supervisors.get(s) == supervisors[s]
             }
-            self._take_in(dataclasses.replace(host, trees=trees), inventory)
+            self._take_in(replace(host, trees=trees), inventory)
 
     def _ask_machine(self, supervisors: dict[int, int]) -> tuple[Host, Inventory]:
         host = self._host.look(supervisors)

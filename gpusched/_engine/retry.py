@@ -1,8 +1,8 @@
 """Whether a trial gets another attempt, and what Optuna is told when it does not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpusched._model.devices import Usage
@@ -13,8 +13,7 @@ from gpusched._placement.policy import Grant, Request
 _MOST_FREE_ATTEMPTS = 4  # other people's jobs could crowd a trial out for ever
 
 
-@dataclass(frozen=True)
-class PastAttempt:
+class PastAttempt(Struct, frozen=True):
     grant: Grant
     outcome: Outcome
     usage: Usage | None = None

@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 
 import anyio
@@ -12,6 +11,7 @@ from anyio.abc import TaskGroup
 from gpusched._engine import retry
 from gpusched._engine.attempt import Attempt
 from gpusched._engine.attempt_record import AttemptRecord
+from gpusched._engine.ending import Ending, failed_because
 from gpusched._engine.environment import Environments
 from gpusched._engine.isolation import Isolation, Transaction
 from gpusched._engine.mailbox import SerialThread
@@ -30,26 +30,6 @@ from gpusched._record.recorder import Recorder
 _ASK_AGAIN_SECONDS = 0.05
 _SYNC_SECONDS = 1.0
 _KILLED = failure("killed", "killed by the run's owner")
-
-
-class TrialTraceback(Exception):
-    """Shows a trial's traceback above the error that it led to."""
-
-
-def failed_because(message: str, outcome: Outcome) -> RunFailed:
-    error = RunFailed(f"{message} {outcome.message}")
-    error.__cause__ = TrialTraceback(f"{outcome.message}\n{outcome.details}".rstrip())
-    return error
-
-
-@dataclass
-class Ending:
-    """Why the run starts no more trials, if it is not for its budget."""
-
-    error: BaseException | None = None
-    interrupted: bool = False
-    signal: int | None = None
-    halt: Outcome | None = None  # what becomes of the trials that are running
 
 
 class Scheduler:

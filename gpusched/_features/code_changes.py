@@ -136,7 +136,7 @@ class CodeChanges(Hook):
             await anyio.sleep(_LOOK_SECONDS)
             self._judge(await self._disk_thread.call(self._files.look_again), self._next_trial())
             for number in self._attempts.keys() & self._waiting:
-                self._attempts[number].note_activity()
+                self._attempts[number].conversation.heard()
 
     async def _answer(self, connection: socket.socket) -> None:
         """Closing the connection is the answer: the process may go on."""

@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import dataclass, field
 
+MASK, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 VARIABLE = "GPUSCHED_TRIAL"
 FOLLOWER = "GPUSCHED_FOLLOWER"  # not empty in the ranks after 0 that --ddp starts
 SUSPENDABLE = "GPUSCHED_SUSPENDABLE"  # not empty in an attempt that may be resized

@@ -1,7 +1,8 @@
 """Keeps track of grants, and asks the policy for new ones. The pool and the simulator use it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpusched._model.devices import Gpu, Usage
 from gpusched._model.settings import Settings

@@ -7,7 +7,8 @@ A sandbox may list all its processes under one pid, which then outlives every at
 """
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpusched._model.devices import Gpu, GpuProcess, Usage
 from gpusched._model.settings import Settings
@@ -19,8 +20,7 @@ _GIB = 2**30
 _MOST_NAMED = 3
 
 
-@dataclass(frozen=True)
-class ForeignProcesses:
+class ForeignProcesses(Struct, frozen=True):
     """Everything on a GPU that is not a trial of this run."""
 
     memory: int = 0
@@ -84,8 +84,7 @@ def _describe(processes: Collection[GpuProcess], unexplained: int, small: int) -
     return ", ".join(parts)
 
 
-@dataclass(slots=True)
-class Mean:
+class Mean(Struct):
     total: float = 0.0
     count: int = 0
 

@@ -1,8 +1,9 @@
 """What a placement policy is asked, and what it answers."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Protocol
+
+from msgspec import Struct
 
 from gpusched._model import events as ev
 from gpusched._model.devices import Gpu
@@ -15,19 +16,17 @@ POLICY_EVENTS = (
 """What a policy observes. The event loop alone writes these, so a policy needs no lock."""
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     """What an attempt needs. A trial that the study has yet to create has no number."""
 
     number: int | None = None
     memory: int = 0  # beyond what the policy gives any trial
     most_on_gpu: int | None = None  # trials on its GPU; 1 also asks for the largest GPU
     # The GPUs that it must not get, each with any reason that the user should see.
-    barred: Mapping[str, str | None] = field(default_factory=dict)
+    barred: Mapping[str, str | None] = {}
 
 
-@dataclass(frozen=True)
-class Grant:
+class Grant(Struct, frozen=True):
     """A place for one attempt, handed back when its whole process tree is dead."""
 
     slot: int  # no two grants held at once have the same
@@ -38,21 +37,19 @@ class Grant:
     on_largest: bool = True  # no GPU of the pool had more memory available
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(Struct, frozen=True):
     """The answer when there is no place yet. It has no reasons if our trials fill the pool."""
 
-    reasons: dict[str, str] = field(default_factory=dict)  # by GPU label
+    reasons: dict[str, str] = {}  # by GPU label
     gpus: tuple[str, ...] = ()  # to be kept from younger requests, so that this one gets its turn
 
 
-@dataclass(slots=True)
-class GpuState:
+class GpuState(Struct):
     """A GPU of the pool, as placement sees it."""
 
     gpu: Gpu
     grants: Sequence[Grant] = ()
-    peaks: Mapping[int, int] = field(default_factory=dict)  # memory so far, by slot
+    peaks: Mapping[int, int] = {}  # memory so far, by slot
     others: int = 0  # memory held by what is not a trial of this run
     holders: str = ""  # says who holds that memory
     blocked: str | None = None  # why nothing may start on it
@@ -65,26 +62,23 @@ class GpuState:
         return float("inf") if capacity is None else max(0, capacity - self.others)
 
 
-@dataclass(frozen=True)
-class Tree:
+class Tree(Struct, frozen=True):
     """The live processes of an attempt."""
 
     pids: frozenset[int]
     rss: int = 0
     cores: float | None = None  # recent CPU seconds per second
     # The CUDA variables of the programs that it has started, by pid, where they have a mask.
-    masks: Mapping[int, Mapping[str, str]] = field(default_factory=dict)
+    masks: Mapping[int, Mapping[str, str]] = {}
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(Struct, frozen=True):
     cpus: int
     free_memory: int
-    trees: Mapping[int, Tree] = field(default_factory=dict)  # by slot, once it has a process
+    trees: Mapping[int, Tree] = {}  # by slot, once it has a process
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(Struct, frozen=True):
     """One sample of the machine. Samples are too frequent for the event log."""
 
     time: float
@@ -116,8 +110,7 @@ def free_slot(held: Collection[Grant]) -> int:
     return next(slot for slot in range(len(taken) + 1) if slot not in taken)
 
 
-@dataclass(frozen=True)
-class CpuSlots:
+class CpuSlots(Struct, frozen=True):
     slots: int
 
     @property

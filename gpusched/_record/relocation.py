@@ -7,9 +7,10 @@ project has moved, provided that the program's files are at the matching place.
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from gpusched._model.events import Invocation
 from gpusched._model.text import with_texts
@@ -22,8 +23,7 @@ def path_pattern(path: str) -> re.Pattern[str]:
     return re.compile(rf"(?:(?<![\w.~/-])|(?<=:///)|(?<=://)){re.escape(path)}(?![\w.~+@-])")
 
 
-@dataclass(frozen=True)
-class Move:
+class Move(Struct, frozen=True):
     old: str
     new: str
 
@@ -59,8 +59,7 @@ def _resolved(cwd: str, path: str) -> str:
     return os.path.normpath(os.path.join(cwd, os.path.expanduser(path)))
 
 
-@dataclass(frozen=True)
-class Project:
+class Project(Struct, frozen=True):
     """What a run has recorded of where it was."""
 
     cwd: Path

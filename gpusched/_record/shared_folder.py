@@ -3,8 +3,8 @@
 import heapq
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gpusched._model import events as ev
@@ -14,18 +14,16 @@ from gpusched._record.summary import CallSummary, RunSummary
 from gpusched._record.trial_summary import TrialSummary
 
 
-@dataclass(slots=True)
-class NodeSummary:
+class NodeSummary(Struct):
     """One of several nodes, since it last started."""
 
     started: ev.RunStarted
     gpus: set[str]
     ended: ev.RunEnded | None = None
     steering: ev.Steered | None = None
-    waiting: dict[str, str] = field(default_factory=dict)
+    waiting: dict[str, str] = {}
 
 
-@dataclass
 class SharedSummary(RunSummary):
     """The nodes appear as one call, which lasts for as long as any of them runs."""
 

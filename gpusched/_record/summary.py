@@ -2,10 +2,10 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpusched._model import events as ev
@@ -28,8 +28,7 @@ _CHANGES_OCCUPANCY = (
 )
 
 
-@dataclass(slots=True)
-class CallSummary:
+class CallSummary(Struct):
     """One `optimize` call, over all the times that it was resumed."""
 
     started: ev.RunStarted
@@ -61,38 +60,36 @@ class CallSummary:
         return bool(is_ordered and self.draining and not self.cut_trials)
 
 
-@dataclass(frozen=True, slots=True)
-class Version:
+class Version(Struct, frozen=True):
     digest: str
     from_trial: int | None
 
 
-@dataclass
-class RunSummary:
+class RunSummary(Struct):
     header: ev.Header | None = None
-    calls: list[CallSummary] = field(default_factory=list)  # the one that ran last is last
-    trials: dict[int, TrialSummary] = field(default_factory=dict)
-    queued: dict[int, dict[str, Any]] = field(default_factory=dict)
-    added: dict[int, TrialSummary] = field(default_factory=dict)  # no run's own, and in no budget
-    added_jobs: dict[int, str] = field(default_factory=dict)  # as in JobAdded
-    gpus: dict[str, Gpu] = field(default_factory=dict)
-    withdrawn: dict[str, str] = field(default_factory=dict)
-    waiting: dict[str, str] = field(default_factory=dict)
+    calls: list[CallSummary] = []  # the one that ran last is last
+    trials: dict[int, TrialSummary] = {}
+    queued: dict[int, dict[str, Any]] = {}
+    added: dict[int, TrialSummary] = {}  # no run's own, and in no budget
+    added_jobs: dict[int, str] = {}  # as in JobAdded
+    gpus: dict[str, Gpu] = {}
+    withdrawn: dict[str, str] = {}
+    waiting: dict[str, str] = {}
     own_best: TrialSummary | None = None  # of this run's trials, in a study with one objective
-    elsewhere: dict[int, TrialSummary] = field(default_factory=dict)  # as in BestElsewhere
-    launches: list[ev.Launched] = field(default_factory=list)
-    sources: dict[str, list[Version]] = field(default_factory=dict)  # by path, the latest last
-    inputs: set[str] = field(default_factory=set)  # the sources whose text the run stores
-    warnings: dict[str, None] = field(default_factory=dict)  # each once, the oldest first
-    space: dict[str, ev.Range] = field(default_factory=dict)  # each spans all that it has had
+    elsewhere: dict[int, TrialSummary] = {}  # as in BestElsewhere
+    launches: list[ev.Launched] = []
+    sources: dict[str, list[Version]] = {}  # by path, the latest last
+    inputs: set[str] = set()  # the sources whose text the run stores
+    warnings: dict[str, None] = {}  # each once, the oldest first
+    space: dict[str, ev.Range] = {}  # each spans all that it has had
     objective_names: tuple[str, ...] = ()  # empty unless the study names them
     location: ev.Located | None = None
     unrecorded_location: ev.Located | None = None  # found by `locate`, and not yet in the log
-    moves: list[Move] = field(default_factory=list)  # of the project, the earliest first
+    moves: list[Move] = []  # of the project, the earliest first
     last_time: float = 0.0
-    pool: set[str] = field(default_factory=set)  # the GPUs that may take a trial
-    active: dict[int, TrialSummary] = field(default_factory=dict)  # an attempt is under way
-    _described: dict[int, TrialSummary] = field(default_factory=dict)
+    pool: set[str] = set()  # the GPUs that may take a trial
+    active: dict[int, TrialSummary] = {}  # an attempt is under way
+    _described: dict[int, TrialSummary] = {}
     _gpus_held: int = 0
     _gpus_busy: int = 0
     _cpu_slots: int = 0

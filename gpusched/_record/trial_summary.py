@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from gpusched._model import events as ev
 from gpusched._model.devices import Usage
@@ -13,8 +14,7 @@ UNFINISHED_CAUSES = ("interrupted", "gpu-lost")
 """No fault of the trial's: it runs again on resume, and does not count towards a budget."""
 
 
-@dataclass(slots=True)
-class AttemptSummary:
+class AttemptSummary(Struct):
     gpus: tuple[str, ...]
     slot: int
     started: float
@@ -36,8 +36,7 @@ class AttemptSummary:
         return 0.0 if self.ended is None else self.ended - self.started
 
 
-@dataclass(slots=True)
-class TrialSummary:
+class TrialSummary(Struct):
     number: int
     call: int
     replaces: int | None = None
@@ -45,8 +44,8 @@ class TrialSummary:
     state: str = "RUNNING"
     cause: Cause | None = None
     values: tuple[float, ...] | None = None
-    params: dict[str, Any] = field(default_factory=dict)
-    attempts: list[AttemptSummary] = field(default_factory=list)
+    params: dict[str, Any] = {}
+    attempts: list[AttemptSummary] = []
     outcome: Outcome | None = None  # known before the storage has it
     step: int | None = None
     latest_value: float | None = None

@@ -14,6 +14,7 @@ from gpusched._api.provenance import changes_since
 from gpusched._devices.discovery import discover
 from gpusched._devices.probe import Probe
 from gpusched._model import assignment
+from gpusched._model.assignment import MASK
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation, Suggested
 from gpusched._placement.policy import Grant
@@ -57,7 +58,7 @@ class Replay(Rerun):
     def _take_gpus(self) -> None:
         """Takes the device now, before the script can start CUDA."""
         if not self._run.calls[-1].started.gpus and self.session.settings.gpus is None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            os.environ[MASK] = ""
             return
         with closing(Probe()) as probe:
             devices = discover(self.session.settings, probe, current_allocation())

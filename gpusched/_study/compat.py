@@ -5,7 +5,7 @@ Importing this does not load Optuna. A trial's process has its own such file, `_
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter, methodcaller
 from pathlib import Path
@@ -180,11 +180,26 @@ def journal_path(storage: object) -> str | None:
     return getattr(backend_of(storage), "_file_path", None)
 
 
-def database_models() -> Any:
-    """The module of Optuna's tables. It loads SQLAlchemy."""
-    from optuna.storages._rdb import models
+def delete_reports(
+    database: Any, trial_id: int, steps: Collection[int], keys: Collection[str]
+) -> bool:
+    """Deletes a trial's reports and system attributes, for which Optuna has no public call.
 
-    return models
+    Returns False if the database is out of reach, which only the storage's own calls wait out.
+    """
+    from optuna.exceptions import StorageInternalError
+    from optuna.storages._rdb.models import TrialModel
+    from optuna.storages._rdb.storage import _create_scoped_session
+
+    try:
+        with _create_scoped_session(database.scoped_session) as session:
+            trial: Any = TrialModel.find_or_raise_by_id(trial_id, session)
+            rows = [row for row in trial.intermediate_values if row.step in steps]
+            for row in rows + [row for row in trial.system_attributes if row.key in keys]:
+                session.delete(row)
+    except StorageInternalError:
+        return False
+    return True
 
 
 def has_heartbeats(storage: BaseStorage) -> bool:

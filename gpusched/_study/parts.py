@@ -1,8 +1,7 @@
 """What a run has once it has started, for features to make their hooks from."""
 
-from dataclasses import dataclass
-
 import optuna
+from msgspec import Struct
 
 from gpusched._engine.isolation import Isolation
 from gpusched._engine.mailbox import SerialThread
@@ -13,8 +12,7 @@ from gpusched._record.recorder import Recorder
 from gpusched._study.source import StudySource
 
 
-@dataclass(frozen=True)
-class Parts:
+class Parts(Struct, frozen=True):
     settings: Settings
     recorder: Recorder
     pool: Pool

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 import optuna
+from msgspec import Struct
 from optuna.trial import FrozenTrial, TrialState
 
 from gpusched._model.outcome import Supply
@@ -12,8 +12,7 @@ from gpusched._study import system_attrs
 from gpusched._study.sampling.exhaustive import grid_size, is_exhaustive, supply
 
 
-@dataclass(frozen=True)
-class Budget:
+class Budget(Struct, frozen=True):
     left: bool  # of this run's own
     total: int | None
     is_open: bool  # this run has no number of trials of its own
@@ -27,8 +26,7 @@ class Budget:
         return self.total is not None or is_exhaustive(study)
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True):
     supply: Supply  # READY if a trial is to start
     seen: list[FrozenTrial]  # the trials that it is based on
     replaces: FrozenTrial | None = None

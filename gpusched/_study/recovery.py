@@ -8,6 +8,7 @@ from optuna.trial import FrozenTrial, TrialState
 from gpusched._model.events import AttemptEnded, Reported, TrialStarted
 from gpusched._model.outcome import Outcome, failure
 from gpusched._record import checkpoints
+from gpusched._record.error_log import end_of
 from gpusched._record.eventlog import EventReader
 from gpusched._record.recorder import append_error
 from gpusched._study import compat, system_attrs
@@ -53,10 +54,7 @@ def _settle(store: TrialStore, reports: Reports, frozen: FrozenTrial) -> None:
         checkpoints.drop_partial(recorder.folder.checkpoint(trial.number))
         if outcome.cause:
             with suppress(OSError):
-                output = recorder.folder.output(trial.number)
-                with output.open("rb") as file:
-                    file.seek(max(0, output.stat().st_size - 2**14))
-                    tail = file.read().decode(errors="replace")
+                tail, _ = end_of(recorder.folder.output(trial.number), 2**14)
                 path = recorder.folder.error(trial.number)
                 append_error(path, recorder.summary, trial, outcome, tail)
     if frozen.state == TrialState.FAIL and outcome.state != "FAIL":

@@ -10,10 +10,9 @@ import time
 from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
 
 import optuna
+from msgspec import Struct
 from msgspec.structs import replace
 from optuna.storages import RDBStorage
 from optuna.study import StudyDirection
@@ -31,10 +30,9 @@ _TIME_SLICE = 0.02  # how long one trial's reports may hold the thread
 _RUNG = "completed_rung_"  # successive halving keeps the value with which a trial passed each
 
 
-@dataclass
-class _Retries:
+class _Retries(Struct):
     attempts: int = 0  # how many had begun when the trial was last heard of
-    inherited: set[int] = field(default_factory=set)  # steps of earlier attempts
+    inherited: set[int] = set()  # steps of earlier attempts
     undecided: bool = False  # it is not yet known which of them still hold
     has_checkpoint: bool = False
 
@@ -128,7 +126,7 @@ class Reports:
         storage = compat.storage_of(self._study)
         backend = compat.backend_of(real_storage(self._study))
         can_delete = isinstance(backend, RDBStorage) and (dropped or rungs)
-        if not (can_delete and _delete(backend, trial_id, dropped, rungs)):
+        if not (can_delete and compat.delete_reports(backend, trial_id, dropped, rungs)):
             for key in rungs:
                 storage.set_trial_system_attr(trial_id, key, self._worst())
             reports = dict.fromkeys(dropped, math.nan) | reports
@@ -154,23 +152,3 @@ def with_last_value(outcome: Outcome, values: dict[int, float]) -> Outcome:
 
 def _values_of(trial: optuna.Trial) -> dict[int, float]:
     return compat.cached_trial(trial).intermediate_values
-
-
-def _delete(storage: Any, trial_id: int, steps: Collection[int], keys: Collection[str]) -> bool:
-    """False if the database is out of reach, which only the storage's own calls wait out."""
-    from sqlalchemy import bindparam, delete
-    from sqlalchemy.exc import SQLAlchemyError
-
-    models = compat.database_models()
-    tables: list[tuple[Any, str, Collection[Any]]] = [
-        (models.TrialIntermediateValueModel.__table__, "step", steps),
-        (models.TrialSystemAttributeModel.__table__, "key", keys),
-    ]
-    try:
-        with storage.engine.begin() as connection:
-            for table, column, gone in filter(lambda each: each[2], tables):
-                rows = (table.c.trial_id == trial_id) & (table.c[column] == bindparam("gone"))
-                connection.execute(delete(table).where(rows), [{"gone": item} for item in gone])
-    except SQLAlchemyError:
-        return False
-    return True

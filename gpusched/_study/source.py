@@ -5,9 +5,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
 
 import optuna
+from msgspec import Struct
 from optuna.trial import FrozenTrial, TrialState
 
 from gpusched._model.errors import RunFailed, StorageFailed, one_line
@@ -48,11 +48,10 @@ from gpusched._study.trial_store import TrialStore
 Callback = Callable[[optuna.Study, FrozenTrial], None]
 
 
-@dataclass(frozen=True)
-class Callbacks:
+class Callbacks(Struct, frozen=True):
     """The arguments of `optimize` that act between trials."""
 
-    callbacks: list[Callback] = field(default_factory=list)
+    callbacks: list[Callback] = []
     show_progress_bar: bool = False
 
 

@@ -31,6 +31,7 @@ from gpusched._model.messages import (
 from gpusched._model.outcome import STOP_SIGNALS
 from gpusched._worker.pickling import dumps
 
+_WITHOUT_WAITING = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 _PROMPT_REPLY = 0.02
 _PROMPT_READ = 0.5  # a trial that floods its pipe is held up for less than this at a time
 
@@ -151,7 +152,7 @@ class Client:
         rest = memoryview(frame(message))
         while rest:
             try:
-                rest = rest[wire.socket.send(rest, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT) :]
+                rest = rest[wire.socket.send(rest, _WITHOUT_WAITING) :]
             except BlockingIOError:
                 self._wait_until(wire, select.POLLOUT, _PROMPT_READ)
 

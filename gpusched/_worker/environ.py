@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
+from gpusched._model.assignment import MASK, ORDER
 from gpusched._model.errors import GpuschedError
 from gpusched._worker.modules import is_library, is_library_file
 
-MASK, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 _REMEDY = (
     'Remove that line, use the device "cuda", and choose the GPUs of the run with --gpus (gpus=).'
 )

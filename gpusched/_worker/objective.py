@@ -96,6 +96,8 @@ def _outcome_of(returned: Any, objectives: int) -> Outcome:
     def bad(reason: str) -> Outcome:
         return failure("bad-value", f"the objective returned {reason}")
 
+    if type(returned) is float and objectives == 1 and not math.isnan(returned):
+        return Outcome("COMPLETE", (returned,))  # the checks below would copy some 50 pages
     if returned is None:
         return bad("None; is a `return` missing?")
     if inspect.iscoroutine(returned):

@@ -4,11 +4,11 @@ import inspect
 import math
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import optuna
+from msgspec import Struct
 from optuna.distributions import BaseDistribution
 from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
@@ -29,8 +29,7 @@ STORAGE_METHODS = frozenset(
 _inherited_state: list[object] = []
 
 
-@dataclass(frozen=True)
-class StudyFacts:
+class StudyFacts(Struct, frozen=True):
     """Enough to stand in for a study in a process that does not have it."""
 
     name: str
@@ -39,8 +38,7 @@ class StudyFacts:
     storage_classes: tuple[type, ...]  # the storage's, then its backend's if it is a cache
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(Struct, frozen=True):
     """A categorical value by its place, so that the trial gets its own object, not a copy."""
 
     index: int

@@ -5,9 +5,10 @@ from contextlib import closing
 
 from gpusched._api.features import current_allocation
 from gpusched._devices.discovery import Devices, discover
-from gpusched._devices.mask import MASK, ORDER, order_is_unknown
+from gpusched._devices.mask import order_is_unknown
 from gpusched._devices.probe import Probe
 from gpusched._features.commands.gpu_masks import OWN_CHOICE_REMEDY
+from gpusched._model.assignment import MASK, ORDER
 from gpusched._model.errors import SetupError
 from gpusched._model.text import known_secrets, shorten
 from gpusched._script.command_session import CommandSession

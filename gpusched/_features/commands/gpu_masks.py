@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gpusched._devices.mask import MASK, ORDER
+from gpusched._model.assignment import MASK, ORDER
 
 OWN_CHOICE_REMEDY = (
     "Remove it: gpusched sets the variable for each trial, and --gpus chooses the GPUs."

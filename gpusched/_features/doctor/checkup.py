@@ -12,9 +12,10 @@ from importlib.util import find_spec
 from gpusched._api.features import current_allocation
 from gpusched._devices.claims import holder_of
 from gpusched._devices.discovery import within_mask
-from gpusched._devices.mask import MASK, ORDER, mps_is_running
+from gpusched._devices.mask import mps_is_running
 from gpusched._devices.probe import NoDriver, Probe, ProbeError
 from gpusched._devices.selection import places_in, why_unusable
+from gpusched._model.assignment import MASK, ORDER
 from gpusched._model.devices import Gpu
 from gpusched._model.units import counted, show_size
 from gpusched._placement.occupancy import on_idle

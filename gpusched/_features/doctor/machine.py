@@ -16,8 +16,8 @@ from typing import Any
 from gpusched._api.features import current_allocation
 from gpusched._devices.claims import holder_of
 from gpusched._devices.discovery import within_mask
-from gpusched._devices.mask import MASK
 from gpusched._devices.probe import NoDriver, Probe, ProbeError
+from gpusched._model.assignment import MASK
 from gpusched._model.devices import Gpu
 from gpusched._model.interpreter import python_command
 from gpusched._placement.occupancy import on_idle

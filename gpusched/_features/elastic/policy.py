@@ -1,8 +1,10 @@
 """`--gpus-per-trial 1-4`: GPUs that no new trial needs go to the trials with most left to do."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
+
+from msgspec.structs import replace
 
 from gpusched._features.elastic.estimates import Lengths, RunTimings, TrialTimings
 from gpusched._features.elastic.shares import (

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpusched._devices.allocation import Allocation
-from gpusched._devices.mask import MASK, in_bus_order
+from gpusched._devices.mask import in_bus_order
+from gpusched._model.assignment import MASK
 from gpusched._model.devices import Gpu
 from gpusched._worker import patches
 

@@ -25,6 +25,7 @@ from gpusched._features.slurm.sbatch_options import (
     warning_seconds,
     without_clashing_variables,
 )
+from gpusched._model.assignment import MASK
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._model.settings import BUDGET, RUN_OPTIONS, STORAGE_VARIABLE, parse_settings
@@ -51,7 +52,7 @@ from gpusched._views.nodes import watch_nodes
 
 # They describe the submitter's machine or allocation, and Slurm does not set each anew.
 _NOT_FOR_JOBS = (
-    *("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_CPUS_PER_TASK"),
+    *(MASK, "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_CPUS_PER_TASK"),
     "SLURM_RESTART_COUNT",
 )
 _THIS_TIME_ONLY = ("slurm_print", "slurm_detach")

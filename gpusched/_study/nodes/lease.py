@@ -11,10 +11,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import optuna
+from msgspec import Struct
 
 from gpusched._record import processes
 from gpusched._study import compat, system_attrs
@@ -30,8 +30,7 @@ Beat = Mapping[str, Any] | None
 """What a node last wrote of itself, which differs each time. None once it has left."""
 
 
-@dataclass
-class _Silence:
+class _Silence(Struct):
     last: Beat
     seconds: float = 0.0
 

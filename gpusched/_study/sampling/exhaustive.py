@@ -8,11 +8,11 @@ would send another after the same one.
 import copy
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import optuna
+from msgspec import Struct
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BruteForceSampler, GridSampler, QMCSampler
 from optuna.trial import FrozenTrial, TrialState
@@ -103,10 +103,9 @@ def supply(study: optuna.Study, ours: Collection[int], trials: list[FrozenTrial]
     return Supply.LATER if ours else Supply.SPENT  # a running trial may yet enqueue another
 
 
-@dataclass
-class _Node:
+class _Node(Struct):
     width: float = 0  # how many values the next parameter has; 0 if no trial has asked for one
-    children: dict[float, "_Node"] = field(default_factory=dict)
+    children: dict[float, "_Node"] = {}
     running: int = 0  # trials that stand here
 
     def untaken(self) -> float:

@@ -8,11 +8,11 @@ on to the next parameter. Each new trial gets the lowest index whose point no tr
 import math
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from msgspec import Struct
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial
 
@@ -24,10 +24,9 @@ UNKNOWN = -1
 Path = tuple[float, ...]  # for each parameter so far, the position of its value among all
 
 
-@dataclass
-class _Node:
+class _Node(Struct):
     width: int = 0  # how many values the next parameter has; 0 if no trial has asked for one
-    children: dict[float, "_Node"] = field(default_factory=dict)
+    children: dict[float, "_Node"] = {}
     has_finished: bool = False  # a trial has ended here
     # The index, counted from here, that has to wait to see whether a running trial goes further.
     open_from: int | None = None

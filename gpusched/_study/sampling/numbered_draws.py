@@ -47,6 +47,8 @@ class Draws(ABC):
     def __init__(self, study: optuna.Study, sampler: Any) -> None:
         self._study, self._sampler = study, sampler
         generator = copy.deepcopy(compat.random_generators(sampler)[0])
+        self._random = RandomSampler()
+        (self._generator,) = compat.random_generators(self._random)
         self._seed = _seeds.setdefault(sampler, _mixed(generator.bytes(16)))
 
     @property
@@ -67,8 +69,8 @@ class Draws(ABC):
         """Gives a parameter's value. `number` is the trial's, or that of the one it replaces."""
 
     def _at_random(self, trial: FrozenTrial, number: int, name: str, span: BaseDistribution) -> Any:
-        sampler = RandomSampler(_mixed(self._seed, number, name))
-        return sampler.sample_independent(self._study, trial, name, span)
+        self._generator.seed(_mixed(self._seed, number, name))  # far quicker than a new sampler
+        return self._random.sample_independent(self._study, trial, name, span)
 
     @contextmanager
     def in_place_of_sampler(self, number: int) -> Iterator[None]:

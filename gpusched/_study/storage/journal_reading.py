@@ -6,12 +6,12 @@ import io
 import json
 import pickle
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import optuna
+from msgspec import Struct
 from optuna.distributions import json_to_distribution
 from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import BaseJournalBackend
@@ -36,8 +36,7 @@ _ATTRS = (Op.STUDY_USER_ATTR, Op.STUDY_SYSTEM_ATTR, Op.TRIAL_USER_ATTR, Op.TRIAL
 _MOVED_MODULES = {"gpusched._values.errors": "gpusched._model.errors"}
 
 
-@dataclass(frozen=True)
-class Mirrored:
+class Mirrored(Struct, frozen=True):
     """The file's first study. Its trials bear the ids that they have in the file."""
 
     name: str
