@@ -1,6 +1,7 @@
 """A new release of Optuna can break one module on each side of a trial's pipe, and no other."""
 
 import ast
+import gc
 import re
 from pathlib import Path
 
@@ -28,6 +29,7 @@ def test_only_two_modules_touch_optunas_private_names():
     theirs = "".join(path.read_text() for path in Path(optuna.__file__).parent.rglob("*.py"))
     optunas = set(re.findall(r"(?:self\.|def |class )(_[a-zA-Z]\w*)", theirs))
     package = ROOT / "gpusched"
+    gc.collect()  # On Python 3.11, a finalizer that runs inside ast.parse can make it fail.
     found = {
         str(path.relative_to(package)): names
         for path in package.rglob("*.py")
