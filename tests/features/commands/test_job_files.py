@@ -30,6 +30,7 @@ WHOLE = [
     "A=1; echo $A >> done",
     "python t.py || exit 1",
     "exit 3",
+    'eval "export A=1; python t.py"',
     "(cd a; export B=1)",
     "A=1 python t.py ${1:-9}",
     'python t.py --n "$(awk \'{print $1}\' f)" "\\$1"',

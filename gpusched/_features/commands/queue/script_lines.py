@@ -33,7 +33,7 @@ _ACTIVATORS = {"conda", "mamba", "micromamba", "pyenv", "spack", "module", "nvm"
 _SETS_BY_ARGUMENTS = re.compile(
     rf"({'|'.join(_ACTIVATORS)})( -\S+)* (env )?((de)?activate|shell|(un)?load|add|rm|purge"
     r"|(un)?use|swap|switch|restore|reset)( |$)"
-    r"|eval (export |(\$\(|`).*(hook|init|env|activate|load)|\w+=\S*$)"
+    r"|eval ((\$\(|`).*(hook|init|env|activate|load)|(export [^;&|]*|\w+=\S*)$)"
     r"|: .*\$\{\w+:?=|printf -v|\(\(.*(\+\+|--|[^<>=!]=[^=])"
 )
 _HARMLESS = {*TESTS, "echo", "printf", "true", "false", ":", "exit", "return", "mkdir"}
@@ -48,6 +48,7 @@ _UNSTEADY = {"RANDOM", "SRANDOM", "SECONDS", "EPOCHSECONDS", "EPOCHREALTIME", "B
 _QUOTED = re.compile(r"""\\.|'[^']*'|("(?:\\.|(?!\$\()[^"\\])*")""", re.DOTALL)
 _VARIABLE = re.compile(r"\$(?:\{[#!](?=\w)|\{)?([A-Za-z_]\w*|\d(?!:?-[^{}]*\})|[?!$@*#])", re.ASCII)
 _BINDS = re.compile(r"\$\{(\w+):?=|^(?:for|select|printf -v)[ (]+(\w+)")
+_DIGITS = re.compile(r"(\$\{?\w+|\b\w+=|exit \d+|^\w+)|\d+")  # but for those that matter here
 _TYPOGRAPHY = re.compile(r"(?:^|(?<==))[“”„\u2018\u2019]|^[\u2013—\u2212]\w|[\x1b\xa0\u202f\u200b]")
 
 OF_NOTE = {*_SETTERS, *_ACTIVATORS, "eval", "exec", "exit", "wait", "trap", "read", "tmux"}
@@ -60,10 +61,22 @@ class ScriptLines:
     def __init__(self, environment: Collection[str]) -> None:
         self._known = set(environment)
         self._set_in_a_job: dict[str, int] = {}
+        self._jobs: set[str] = set()  # without their numbers, which is how long lists differ
         self.functions: dict[str, list[Command]] = {}
         self.no_job_may_follow: tuple[int, str] | None = None  # the line, and why
 
     def role(self, text: str, line: int) -> Role:
+        if (key := _DIGITS.sub(lambda found: found[1] or "0", text)) in self._jobs:
+            return "job"
+        names = len(self._set_in_a_job)
+        role = self._role(text, line)
+        if role == "setup" or len(self._set_in_a_job) > names:
+            self._jobs.clear()
+        if role == "job":
+            self._jobs.add(key)
+        return role
+
+    def _role(self, text: str, line: int) -> Role:
         typed = commands_in(text)
         _check_typing(typed)
         functions, typed = split_off_functions(typed)
