@@ -67,7 +67,7 @@ def _make_hook(
     common = base, os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), sys.prefix
     protected = [*exemptions.paths, *map(os.path.realpath, common), "/dev/shm", "/tmp"]
     log, name = WriteLog(), partial(shown, base=base)
-    roots = Roots(home / "paths", base, protected, log.locked)
+    roots = Roots(home.with_name("paths"), base, protected, log.locked)
     if roots.paths and obstacle():  # the run is resumed on another machine
         roots.paths = []
 

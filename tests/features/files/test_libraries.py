@@ -26,8 +26,9 @@ def check(request, lab):
 
     def as_script(source):
         is_forbidden = request.param == "without ptrace"
+        options = "--cpu-slots", 2, "--shared", "here-0", "--shared", "here-1"  # for `meet`
         start = HARNESS + "forbid('ptrace')\n" * is_forbidden
-        job = lab.run(start + textwrap.dedent(source) + SEARCH, "--cpu-slots", 2)
+        job = lab.run(start + textwrap.dedent(source) + SEARCH, *options)
         assert "RESULT [0.0, 1.0, 2.0] 2.0" in job.out, job.err
         assert ("its own version" in job.err) != is_forbidden
         assert job.err.count("one at a time") == is_forbidden

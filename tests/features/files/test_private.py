@@ -8,7 +8,7 @@ import tempfile
 import pytest
 from lab import TWO_RANKS
 
-from gpusched._features.files.private import trees
+from gpusched._features.files import trees
 
 TWO = ("--cpu-slots", 2)
 

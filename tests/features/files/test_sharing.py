@@ -294,6 +294,14 @@ def test_a_trial_that_builds_on_a_file_runs_after_the_others(lab):
         together(trial, "saved")
         return len(rows)
 
+    def warm_started(trial):
+        steps = int(Path("model").read_text()) if os.path.exists("model") else 0
+        together(trial)
+        if trial.number != 1 and is_first_attempt():
+            until("model"), time.sleep(0.2)
+        Path("model").write_text(str(steps + 1))
+        return steps
+
     def updated_in_place(trial):
         with open("count", "r+") as file:
             count = int(file.read()) + 1
@@ -310,6 +318,7 @@ def test_a_trial_that_builds_on_a_file_runs_after_the_others(lab):
         return len(os.listdir("out"))
 
     search(rewritten)
+    search(warm_started, 4)
     search(updated_in_place, before="echo 0 > count")
     search(folder_made_anew, 3, "mkdir out; echo old > out/old")
     """
@@ -457,7 +466,9 @@ def test_only_a_librarys_own_place_is_exempt():
     cover = Exemptions([], "/work", {"XDG_CACHE_HOME": "/c", "TRITON_CACHE_DIR": "/work"}).cover
     assert cover("/c/huggingface/hub/x") and cover("/work/__pycache__/a.cpython-311.pyc.1234")
     assert cover(os.path.expanduser("~/.triton/cache/x")) and cover("/work/wandb/latest-run")
+    assert cover("/dev/char/195:255")
     for path in (
+        "/dev/shm/best.pt",
         "/c/mine/best.pt",
         "/work/cache/best.pt",
         "/work/.hidden/x",

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpusched._engine.protocols import Hook
+from gpusched._features.files import trees
 from gpusched._features.files.extension import VERSIONS
 from gpusched._features.files.places import base_of, shown, storage_files
-from gpusched._features.files.private import trees
 from gpusched._features.files.private.versions import Versions
 from gpusched._features.files.redirection import obstacle
 from gpusched._model.errors import RunFailed, SetupError, one_line

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpusched._features.files import trees
 from gpusched._features.files.places import with_temporary_files
-from gpusched._features.files.private import trees
 from gpusched._record.folder import RunFolder
 
 

@@ -139,7 +139,9 @@ class Appends:
             if not own or not own[0].start or any(len(part.writers) > 1 for part in own):
                 return False
             header = _header(path, own[0].start)
-            return bool(re.search(rb"[,;\t]", header)) and header == _header(path, 0)
+            row = own[0].start + len(header)
+            has_row = row < _size(path) and not _header(path, row)
+            return bool(header) and has_row and header == _header(path, 0)
 
     def cut(self, discarded: Collection[Writer], keep_in: Path) -> list[str]:
         """Moves what they appended to `keep_in`. Returns the files in which some of it stays."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from gpusched._features.files.private import trees
+from gpusched._features.files import trees
 from gpusched._features.files.redirection import obstacle
 from gpusched._features.files.sharing.roots import numbered_part
 from gpusched._features.files.sharing.undo import undo

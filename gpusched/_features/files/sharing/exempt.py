@@ -33,6 +33,7 @@ _FIXED = ("/proc", "/sys", "~/.nv", "~/.cupy", "~/.config/wandb", "~/.config/mlf
 # Layouts that only one library makes, wherever it is told to keep them.
 _LAYOUTS = re.compile(
     r"""/__pycache__ (/[^/]+\.(pyc|nbi|nbc)[^/]*)? $
+    | ^/dev/(?!shm/)  # each user of CUDA tries to make the links in /dev/char anew
     | /torchinductor_[^/]+/ | /gpusched-runs/\.gitignore$
     | /(models|datasets)--[^/]+/(blobs|refs|snapshots|\.no_exist)/ | /cache-[0-9a-f]{16}\.arrow$
     | /joblib/.+/(func_code\.py|output\.pkl|metadata\.json)[^/]*$

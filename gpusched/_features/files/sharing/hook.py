@@ -9,13 +9,15 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+import anyio
+
 from gpusched._engine.attempt import Attempt
 from gpusched._engine.protocols import Hook
+from gpusched._features.files import trees
 from gpusched._features.files.extension import OBSERVER
-from gpusched._features.files.private import trees
 from gpusched._features.files.sharing.clashes import OWN_PATHS, Clashes
 from gpusched._features.files.sharing.observer import Observer
-from gpusched._features.files.sharing.races import lost_race
+from gpusched._features.files.sharing.races import lost_race, may_be_out_of_order
 from gpusched._features.files.sharing.store import Store
 from gpusched._features.files.sharing.watch import Clash, Watch, WatchedTrial
 from gpusched._features.files.sharing.workspace import Workspace
@@ -32,6 +34,7 @@ _ENDED_BY_ITSELF = None, "exception", "exit", "bad-value"  # its files are not h
 # Attempts start again when a file has come or gone. After so many rounds of that, and with more
 # attempts discarded than accepted, trials take turns.
 _MOST_ROUNDS = 4
+_LEAST_WAIT = 2.0  # seconds, for earlier trials to show whether they write a trial's files too
 
 
 class SharedFiles(Hook):
@@ -52,6 +55,7 @@ class SharedFiles(Hook):
         self._trials, self._has_callbacks = clashes.trials, has_callbacks
         self._tokens: dict[int, str] = {}
         self._opened: dict[int, float] = {}  # when each open trial first began
+        self._first: int | None = None
         self._highest_accepted = -1
         self._completed: set[int] = set()
         self._are_roots_only_read = False
@@ -79,6 +83,7 @@ class SharedFiles(Hook):
     async def before_attempt(self, attempt: Attempt) -> None:
         await self._clashes.until_quiet()
         number, is_alone = attempt.number, self._isolation.is_serial
+        self._first = number if self._first is None else self._first
         if number not in self._trials:
             backups = self._folder.trial(number) / "backups"
             self._trials[number] = WatchedTrial(number, backups=backups, is_alone=is_alone)
@@ -117,7 +122,14 @@ class SharedFiles(Hook):
     # ---- validation ----
 
     def on_result(self, attempt: Attempt) -> None:
-        attempt.provisional |= self._trials[attempt.number].workspace is not None
+        trial = self._trials[attempt.number]
+        trial.records = frozenset(attempt.records)
+        attempt.provisional |= trial.workspace is not None or self._must_wait(trial)
+
+    def _must_wait(self, trial: WatchedTrial) -> bool:
+        """Only the first trial's end shows whether trials build on each other's files."""
+        is_early = self._first in self._opened and self._first != trial.number
+        return is_early and not trial.is_alone and may_be_out_of_order(trial, self._watch.log)
 
     async def validate(self, attempt: Attempt, outcome: Outcome) -> None:
         if (trial := self._trials.get(attempt.number)) is None:  # it never started
@@ -126,6 +138,9 @@ class SharedFiles(Hook):
         if trial.writes and not trial.is_alone:
             for path, rivals in await self._on_disk(self._watch.log.changed_in_place, trial):
                 self._clashes.add(Clash(trial, path, rivals, has_happened=True))
+        if attempt.provisional and self._must_wait(trial):
+            with anyio.move_on_after(max(_LEAST_WAIT, time.monotonic() - trial.began)):
+                await self._isolation.turn(trial.number)
         await self._clashes.until_resolved(trial)
         await self._discard_if_it_lost_a_race(trial, attempt, outcome)
         if not (workspace := trial.workspace) or trial.is_alone:

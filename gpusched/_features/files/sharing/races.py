@@ -1,4 +1,4 @@
-"""Finds the trials that may have met a file which another trial was still making.
+"""Finds the trials that may have met a file at another moment than under plain Python.
 
 Reads of shared paths are not observed, so these are guesses. A wrong one costs an attempt.
 """
@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from gpusched._features.files.private import trees
+from gpusched._features.files import trees
 from gpusched._features.files.sharing.appends import Appends, is_open_for_writing
 from gpusched._features.files.sharing.writes import Write, WriteLog, Writer
 from gpusched._tracing.syscalls import Effect
@@ -33,9 +33,28 @@ def lost_race(
         elif write.effects == {Effect.MAKE_FOLDER}:
             if _MISSING in error and f"{os.path.basename(path)}/" in error:
                 return path, maker
-        elif _was_read_half_written(trial, path, write) and not _is_own(path, maker, trial):
-            return path, maker if is_open_for_writing(path) else None
+        elif _was_read_half_written(trial, path, write) and not _is_own(path, maker):
+            has_its_own = _shape(path) in map(_shape, [*trial.writes])
+            if not has_its_own:
+                return path, maker if is_open_for_writing(path) else None
     return None
+
+
+def may_be_out_of_order(trial: Writer, log: WriteLog) -> bool:
+    """Whether it has written a file that earlier trials may yet write, and can still be undone."""
+    writes = [*trial.writes.items()]
+    if any(
+        Effect.UPDATE in write.effects and _holds_data(path)
+        for path, write in writes
+        if path in log.locked
+    ):
+        return False
+    files = (path for path, write in writes if write.effects != {Effect.APPEND})
+    return any(_holds_data(path) and (trial.records or not _is_own(path, trial)) for path in files)
+
+
+def _holds_data(path: str) -> bool:
+    return bool((stamp := trees.stamp(path)) and stamp[1])
 
 
 def _made_by_others(trial: Writer, log: WriteLog) -> Iterator[tuple[str, Writer, Write]]:
@@ -57,14 +76,15 @@ def _was_read_half_written(trial: Writer, path: str, write: Write) -> bool:
     return False
 
 
-def _is_own(path: str, maker: Writer, trial: Writer) -> bool:
+def _is_own(path: str, maker: Writer) -> bool:
     """Whether the name seems to be made for one trial: from its number, the time or chance."""
     top = path
     while os.path.dirname(top) in maker.writes:
         top = os.path.dirname(top)
     name = os.path.splitext(path.removeprefix(os.path.dirname(top)))[0]
     numbers = [int(each) for each in re.findall(r"\d+", name)]
-    if maker.number in numbers or len(numbers) > 1 or "tmp" in name:
-        return True
-    shape = re.sub(r"\d+", "0", path)
-    return any(re.sub(r"\d+", "0", own) == shape for own in [*trial.writes])
+    return maker.number in numbers or len(numbers) > 1 or "tmp" in name
+
+
+def _shape(path: str) -> str:
+    return re.sub(r"\d+", "0", path)

@@ -8,8 +8,8 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from gpusched._features.files import trees
 from gpusched._features.files.places import shown, with_temporary_files
-from gpusched._features.files.private import trees
 from gpusched._features.files.sharing.writes import Writer
 from gpusched._record.atomic import write_atomically
 from gpusched._tracing.views import is_within
@@ -32,10 +32,10 @@ class Roots:
     def __init__(
         self, file: Path, base: str, protected: Collection[str], locked: Collection[str]
     ) -> None:
-        """`file` keeps them for a resume. No root may hold a protected or a locked path."""
+        """`file` keeps them for later calls. No root may hold a protected or a locked path."""
         self._file, self._base, self._protected, self._locked = file, base, protected, locked
         names = os.fsdecode(file.read_bytes()).split("\0")[:-1] if file.exists() else []
-        self.paths = [os.path.join(base, name) for name in names]
+        self.paths = [*filter(self._is_allowed, (os.path.join(base, name) for name in names))]
 
     def around(self, path: str) -> str | None:
         return next((root for root in self.paths if is_within(path, root)), None)

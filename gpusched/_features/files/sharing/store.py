@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpusched._features.files.private import trees
+from gpusched._features.files import trees
 from gpusched._features.files.sharing.history import LAST_WRITER, History
 from gpusched._features.files.sharing.workspace import Workspace
 from gpusched._features.files.sharing.writes import WriteLog, Writer

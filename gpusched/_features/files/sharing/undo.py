@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from gpusched._features.files.private import trees
+from gpusched._features.files import trees
 from gpusched._features.files.sharing.writes import REMOVALS, Write, WriteLog, Writer
 from gpusched._tracing.syscalls import Effect
 from gpusched._tracing.views import is_within

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from gpusched._features.files.private import trees
+from gpusched._features.files import trees
 from gpusched._features.files.sharing.writes import REPLACEMENTS
 from gpusched._tracing.syscalls import Effect
 from gpusched._tracing.views import Use, is_within

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpusched._features.files.private import trees
+from gpusched._features.files import trees
 from gpusched._tracing.calls import place_of
 from gpusched._tracing.syscalls import Effect
 from gpusched._tracing.views import Use
