@@ -41,7 +41,7 @@ def enter_own(folder: str, passed: str, checkpoint: str, keep: bool) -> None:
     """Gives this process a further layer. Processes that name one folder share theirs.
 
     Changes below `passed` are real. While the folder `checkpoint` holds something, the layer stays
-    for a later process to go on with. With `keep` it stays in any case.
+    for a later process to go on with. With `keep` it always does.
     """
     attaching.request(
         partial(Layer.on_top, folder=folder, passed=passed, checkpoint=checkpoint, keep=keep)
@@ -81,7 +81,7 @@ class Layer(View):
         layer = self._on_top[folder] = Layer(folder, self._home, self)
         layer._passed, layer._in_memory = [os.path.realpath(passed)], self._in_memory
         layer._checkpoint, layer._is_kept = checkpoint, keep
-        if not layer._has_checkpoint():
+        if not (keep or layer._has_checkpoint()):
             layer.clear()
         with suppress(FileNotFoundError), open(f"{folder}/{_REMOVED}", "rb") as removed:
             layer._hidden.update(os.fsdecode(removed.read()).split("\0")[:-1])

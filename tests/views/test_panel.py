@@ -4,6 +4,7 @@ import re
 
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from gpusched._model import events as ev
 from gpusched._model.devices import Gpu
@@ -78,6 +79,12 @@ def test_time_left_follows_the_budget():
     assert tracked(events).progress(114).left == (6 + 6 + 4 * 10) / 2
     assert tracked([*events, ev.Steered(3, time=110)]).progress(114).left == 6
     assert tracked([*events, ev.Steered(7, paused=True, time=110)]).progress(114).left is None
+
+
+def test_time_left_does_not_go_by_an_earlier_calls_trials():
+    later = replace(started(1, time=110, n_trials=5), call=1)
+    events = [started(1), *begins(0, [0], 100), *ends(0, 101), later, *begins(1, [0], 110)]
+    assert tracked([*events, *ends(1, 170)]).progress(170).left == 4 * 60
 
 
 def test_a_resumed_run_is_not_paused_and_its_downtime_is_not_idle_time():

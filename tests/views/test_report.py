@@ -143,7 +143,7 @@ def test_the_report_explains_a_search_and_opens_any_trial_from_anywhere(lab, pag
     assert report.filtered("bad 5") == [5]
     assert report.filtered(time.strftime("%Y-")) == []
     assert report.filtered("failed") == report.filtered("[exception]") == [4, 5]
-    assert report.filtered("#13") == report.filtered("Trial 13") == [13]
+    assert report.filtered("#13") == report.filtered("Trial 13:") == [13]
     assert report.filtered("lr!=0.001, depth 10 and complete") == [10]
     on_gpus = [report.filtered(f"GPU {index}") for index in range(2)]
     assert all(on_gpus) and sorted(on_gpus[0] + on_gpus[1]) == list(range(15))

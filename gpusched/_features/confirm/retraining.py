@@ -34,7 +34,8 @@ if TYPE_CHECKING:
     from gpusched._api.search import Search
 
 _MOST_NAMED = 5
-_OWN_FILES = ("output.log", "error.log", "wandb-config.yaml")  # those that gpusched writes
+_FAILED_FILES = "failed-files"
+_UNLISTED = ("output.log", "error.log", "wandb-config.yaml", _FAILED_FILES)
 
 
 def choose_trial(folder: RunFolder, run: RunSummary, number: int | None) -> tuple[int, str]:
@@ -70,7 +71,7 @@ class Retrain(RepeatCommand):
         trial = run.trials.get(self._number)
         if trial is None and not run.calls[-1].started.storage and self._number not in run.added:
             raise SetupError(f"{show_path(folder.path)} has no trial {self._number}.")
-        flags = flags | {"rerun_failed": True}  # a training that failed goes on from its checkpoint
+        flags = flags | {"rerun_failed": True}  # the same command tries a failed training again
         super().__init__(folder, trial or own_best(run, 0), Request(1, seeds, None), flags)
         self.session.added_arguments = arguments
         # A sweep's command and a Hydra job get the arguments later, after their parameters.
@@ -111,6 +112,9 @@ class Retrain(RepeatCommand):
         if self._typed.command == "sweep" and (added := self.session.added_arguments):
             command: Any = search.work.objective
             search.work.objective = command.with_arguments(added)
+        for training in plan.ended(folder.summary()).values():
+            if training.state == "FAIL":
+                _set_files_aside(folder, training.number)
         say(plan.notes)
         run_search(search)
 
@@ -132,6 +136,13 @@ class Retrain(RepeatCommand):
         return shlex.join([*words, "--", *arguments] if arguments else words)
 
 
+def _set_files_aside(folder: RunFolder, number: int) -> None:
+    """Lets a failed training without a checkpoint start afresh: its files may be the cause."""
+    written = written_by(folder, number)
+    if written.exists() and not any(folder.checkpoint(number).glob("*")):
+        written.rename(folder.trial(number) / _FAILED_FILES)
+
+
 def _described(folder: RunFolder, seed: int, training: TrialSummary | None) -> list[str]:
     if training is None:
         return [f"  Seed {seed} has not finished."]
@@ -147,7 +158,7 @@ def _described(folder: RunFolder, seed: int, training: TrialSummary | None) -> l
 def _files_line(written: Path) -> str:
     """Names a few of a training's files. Those from outside its working folder come last."""
     place, elsewhere = written.parent, written / "elsewhere"
-    own = (path for path in place.iterdir() if path != written and path.name not in _OWN_FILES)
+    own = (path for path in place.iterdir() if path != written and path.name not in _UNLISTED)
     files = [
         str(path.relative_to(place))
         for top in [written / "files", *sorted(own), elsewhere]

@@ -66,10 +66,10 @@ def test_it_trains_the_best_or_the_confirmed_winner_and_changes_nothing(lab):
 def test_a_killed_retraining_goes_on_with_its_files(lab):
     source = """
         def objective(trial):
-            x, saved = trial.suggest_int("x", 0, 9), gpusched.current().checkpoint_dir / "half"
-            if sys.argv[1:] and not saved.exists():
+            x = trial.suggest_int("x", 0, 9)
+            if sys.argv[1:] and not Path("first-half").exists():  # a checkpoint of its own
                 Path("first-half").write_text(str(x))
-                saved.touch()
+                (gpusched.current().dir / "half").touch()
                 until("never")
             Path("second-half").write_text(str(x))
             return x
@@ -77,7 +77,7 @@ def test_a_killed_retraining_goes_on_with_its_files(lab):
     lab.run(source, "--cpu-slots", 1, "--trials", 2)
     assert "has no trial 7" in lab.cli("retrain", "--trial", 7, status=2).err
     job = lab.start("retrain", "--trial", 1, "--", "long")
-    lab.wait_for_file("gpusched-runs/*/retrain/trials/*/checkpoint/half")
+    lab.wait_for_file("gpusched-runs/*/retrain/trials/*/half")
     assert "retrain` is at work" in lab.cli("clean", "--yes", status=2).err
     lab.cli("control", "pause")  # it finds the retraining
     job.process.kill()
@@ -93,6 +93,21 @@ def test_a_killed_retraining_goes_on_with_its_files(lab):
         x,
         x,
     ]
+
+
+@pytest.mark.slow
+def test_a_failed_retraining_without_a_checkpoint_starts_afresh_and_loses_no_file(lab):
+    source = """
+        def objective(trial):
+            os.mkdir(f"out-{trial.number}")
+            Path(f"out-{trial.number}/model").write_text(os.environ.get("VALUE", "none"))
+            return float(os.environ["VALUE"])
+        """
+    lab.run(source, "--cpu-slots", 1, "--trials", 1, env={"VALUE": "1"})
+    lab.cli("retrain", status=1)
+    (folder,) = folders(lab, lab.cli("retrain", env={"VALUE": "2"}))
+    models = {path.parts[-4]: path.read_text() for path in folder.parent.rglob("model")}
+    assert models == {"failed-files": "none", "written-files": "2"}
 
 
 @pytest.mark.slow
