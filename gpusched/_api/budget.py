@@ -18,7 +18,7 @@ def recorded_budget(call: CallSummary) -> dict[str, Any]:
 def raised(
     budget: Mapping[str, Any], more: Mapping[str, Any], call: CallSummary, study_size: int
 ) -> dict[str, Any]:
-    """With `+N` added to the limit, or to what has been used if that is more."""
+    """Adds each `+N` to its limit, or to what has been used if that is more."""
     new = dict(budget)
     if (trials := more.get("total_trials", more.get("n_trials"))) is not None:
         if budget["total_trials"] is not None:
@@ -31,7 +31,7 @@ def raised(
 
 
 def why_none_started(call: CallSummary, study_size: int, has_command: bool) -> str:
-    """Empty unless the budget is the reason. `has_command`: `gpusched resume` can go on with it."""
+    """Explains a spent budget, or returns nothing. `has_command` says that `resume` is usable."""
     start, spent = call.started, []
     if call.stopped:
         return "No trial started: study.stop() has ended this search, whatever its budget."

@@ -11,7 +11,7 @@ from gpusched._views.wording import rewording_errors
 
 
 def serve_study(execution: Execution, on_start: Any) -> None:
-    """The loop gets a thread of its own, and this one serves the study until the run ends."""
+    """Starts the event loop in a new thread, and serves the study here until the run ends."""
 
     def run_loop() -> None:
         try:

@@ -52,7 +52,7 @@ from gpusched._worker.seeds import run_seeds
 
 
 class Execution:
-    """Made in the caller's thread, where it takes the snapshot; `run` may then be in any."""
+    """Forks the origin in the caller's thread when it is made. `run` may be in any thread."""
 
     def __init__(self, search: Search, session: Session) -> None:
         if session.pending_stop:
@@ -137,7 +137,7 @@ class Execution:
         self._resources.close()
 
     def interrupt(self, number: int | None = None) -> None:
-        """From any thread."""
+        """Ends the trials as Ctrl-C does. Any thread may call it."""
         self.ended_by_program = True
         self.mailbox.post(lambda: self._interrupt(number))
 
@@ -154,7 +154,7 @@ class Execution:
             self._probe.abort()
 
     async def run(self, on_start: Callable[[], None] = lambda: None) -> None:
-        """Errors go to `ending`. Another thread must serve `study_thread` meanwhile."""
+        """Runs the trials, and puts any error in `ending`. Another thread serves `study_thread`."""
         self._nvml_thread.serve_in_thread("nvml")
         self._disk_thread.serve_in_thread("disk")
         async with anyio.create_task_group() as post:
@@ -216,7 +216,7 @@ class Execution:
             self._record_end(recorder, scheduler, self.source.size, spent)
 
     def _why_none_started(self) -> str:
-        """Empty unless the budget was spent from the beginning."""
+        """Explains that the budget was spent from the beginning, or returns nothing."""
         run = self._summary
         if len(run.trials) > self._trials_before or self.position.is_past or run.is_queue:
             return ""
@@ -333,7 +333,7 @@ class Execution:
 
 
 def _fate_of_folder(recorder: Recorder) -> tuple[str, str | None]:
-    """What to say, and `RunEnded.folder_now`."""
+    """Returns the message for a run folder that has gone, and `RunEnded.folder_now`."""
     folder, storage = recorder.folder, recorder.summary.calls[-1].started.storage
     if recorder.missing == folder.journal:
         return f"The run stopped, since {folder.journal} was moved or removed.", None

@@ -68,7 +68,7 @@ def current_allocation() -> Allocation:
 
 
 def open_artifacts(settings: Settings) -> "Artifacts | None":
-    """Before the run has a record, so that a store which cannot be used refuses it."""
+    """Opens the artifact store early, so that one which cannot be used refuses the run."""
     if settings.artifacts is None:
         return None
     from gpusched._features.artifacts.store import Artifacts

@@ -12,7 +12,7 @@ from gpusched._record.trial_summary import TrialSummary
 
 
 def whole(folder: RunFolder) -> RunFolder:
-    """If nodes share the folder, it reads all of them as one run."""
+    """Returns a folder that reads the logs of all its nodes as one run."""
     if not folder.is_shared:
         return RunFolder(folder.path)
     from gpusched._record.shared_folder import SharedFolder
@@ -65,7 +65,7 @@ def winners(run: RunSummary, folder: RunFolder) -> list[TrialSummary]:
 
 
 def trial_number(typed: str, folder: RunFolder) -> int:
-    """Of a number, or of the word `best`."""
+    """Returns the number of the trial that the user has named by number, or as `best`."""
     if typed.strip().lower() != "best":
         try:
             return parse_count(typed, least=0, most=10**12)

@@ -49,7 +49,7 @@ class Provenance:
         return state if state[0] else git_state(os.curdir)
 
     def record(self, recorder: Recorder, has_program: bool, modules_are_inherited: bool) -> None:
-        """At the start of an `optimize` call, off the event loop."""
+        """Logs the command, the commit and the files' digests. Call it off the event loop."""
         run = recorder.summary
         command = self._command or (tuple(sys.orig_argv) if has_program else ())
         recorder.secrets.add_command(command)
@@ -59,7 +59,7 @@ class Provenance:
             recorder.write(launch)
         recorder.note_inputs(self._inputs)
         loaded = self._own_files()
-        # A program keeps to the version that it began with. A notebook's next call is a new start.
+        # A running script keeps the code that it loaded. A notebook's next call may have new code.
         goes_on = has_program and recorder.folder.path in self._folders_with_trials
         on_disk = {} if goes_on else digests({*run.sources, *loaded} - run.inputs)
         if goes_on:
@@ -81,7 +81,7 @@ class Provenance:
     def refuse_changed_code(
         self, folder: RunFolder, run: RunSummary, program: Invocation | None
     ) -> None:
-        """Before a resumed run starts a trial. Raises SetupError, which says how to go on."""
+        """Raises SetupError if the code has changed since the run stopped."""
         has_begun = program and folder.path in self._folders_with_trials
         if has_begun or not _has_results_to_compare(run):
             return
@@ -101,7 +101,7 @@ class Provenance:
 
 
 def refuse_changes_early(root: RunFolder, program: Invocation, asks_for_more: bool) -> None:
-    """For `resume`, before the script loads its data or jobs wait in a cluster's queue."""
+    """Refuses changed code before the script loads its data, or jobs wait in a cluster's queue."""
     run = [root, *root.later_studies()][-1].summary()
     ended = run.calls[-1].ended if run.calls else None
     if asks_for_more or not ended or ended.reason != "finished":
@@ -148,7 +148,7 @@ def _digest_without_resuming(script: str | None) -> str | None:
 
 
 def changes_since(run: RunSummary, number: int) -> list[str]:
-    """What to say before a trial is replayed."""
+    """Returns a warning for each file that has changed since the trial ran."""
     then = run.sources_of(number)
     now = digests(then.keys() - run.inputs)
     return [

@@ -17,7 +17,7 @@ _DEFAULTS = (signal.SIG_DFL, signal.default_int_handler)
 
 @contextmanager
 def stopping_on_signals(execution: Execution, own_loop: bool) -> Iterator[None]:
-    """In the caller's loop, handlers that someone else has set are left alone."""
+    """Handles the stop signals. In the caller's own loop, it leaves other handlers alone."""
     received = 0
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -32,7 +32,7 @@ def stopping_on_signals(execution: Execution, own_loop: bool) -> Iterator[None]:
 
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
-            if own_loop:  # it hears at once, even while this thread is deep in a database driver
+            if own_loop:  # the loop then wakes even while this thread is in a database driver
                 previous = signal.set_wakeup_fd(
                     execution.mailbox.writer.fileno(), warn_on_full_buffer=False
                 )

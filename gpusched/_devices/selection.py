@@ -20,7 +20,7 @@ def places_in(gpus: Sequence[Gpu]) -> list[Gpu]:
 def select_gpus(
     choice: GpuChoice, gpus: Sequence[Gpu], visible: Sequence[Gpu], why_hidden: str
 ) -> list[Gpu]:
-    """All that the choice allows. Of a count, that is every usable GPU."""
+    """Returns the GPUs that the choice allows. A count allows every usable one."""
     if isinstance(choice, tuple):
         named = [gpu for entry in choice for gpu in _named(entry, gpus, visible)]
         for gpu in named:
@@ -47,7 +47,7 @@ def _named(entry: int | str, gpus: Sequence[Gpu], visible: Sequence[Gpu]) -> lis
 
 
 def large_enough(gpus: Sequence[Gpu], memory: int, wanted: int) -> list[Gpu]:
-    """Those that could hold a trial if nothing else were on them; at least `wanted`."""
+    """Returns the GPUs that could hold a trial alone. Raises if there are fewer than `wanted`."""
     fitting = [gpu for gpu in gpus if gpu.capacity is None or gpu.capacity >= memory]
     if len(fitting) >= wanted:
         return fitting
@@ -59,7 +59,7 @@ def large_enough(gpus: Sequence[Gpu], memory: int, wanted: int) -> list[Gpu]:
 
 
 def _exactly(size: int | None) -> str:
-    """In MiB too: a GPU sold as 16 GB has a little less."""
+    """Shows a size in MiB too, since a GPU sold as 16 GB has a little less."""
     rounded = show_size(size)
     return f"{rounded} ({size // 2**20} MiB)" if size and size >= 2**30 else rounded
 
@@ -86,5 +86,5 @@ def find_gpu(entry: int | str, gpus: Sequence[Gpu]) -> Gpu:
 
 
 def find_gpus(entry: int | str, pool: Sequence[Gpu]) -> list[Gpu]:
-    """Among a pool's GPUs, where a number also stands for the MIG instances of that GPU."""
+    """Finds a GPU in a pool, where a number also stands for that GPU's MIG instances."""
     return [gpu for gpu in pool if gpu.index == entry] or [find_gpu(entry, pool)]

@@ -32,11 +32,11 @@ from gpusched._worker.frameworks import cpu_only_warning
 
 _SHORTEST_EXIT_WAIT = 5.0
 _CATCH_UP_SECONDS = 0.2
-_SIGNAL_LAG = 1.0  # between a signal's reaching a trial and its reaching the scheduler, at most
+_SIGNAL_LAG = 1.0  # how much later than a trial the scheduler may get the same signal
 
 
 class Attempt:
-    """It ends finished, failed or suspended. A suspended trial goes on in a further attempt."""
+    """Runs one process tree for a trial. A failed or suspended trial may get a further attempt."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Attempt:
         return self._without_secrets(conclude(self._result, self.ended, self._halt, limit, on_gpu))
 
     def halt(self, cause: Cause, message: str, *, at_once: bool = False) -> None:
-        """TERM, grace, KILL. The first reason given, a suspension apart, is the attempt's cause."""
+        """Sends TERM, and KILL after the grace. The first cause counts, unless it suspends."""
         if self._halt is None:
             self._halt = Halt(cause, message, time.monotonic())
         elif self._halt.cause == SUSPENDED:
@@ -111,14 +111,14 @@ class Attempt:
             self.process.stop(0 if at_once else self._settings.grace, cause == "stalled")
 
     def suspend(self, reason: str) -> bool:
-        """False if it is ending anyway. The caller sees to it that the process ends."""
+        """Marks it as suspended, unless it is ending anyway. The caller must end the process."""
         if self._halt or self._result or not self.process or self.process.ended:
             return False
         self._halt = Halt(SUSPENDED, reason, time.monotonic())
         return True
 
     async def _allow_for_signal_to_all(self, seconds: float) -> None:
-        """Where every process is signalled, a trial's handler may act before ours has run."""
+        """Drops a result that was only the trial's answer to a signal sent to the whole job."""
         with anyio.move_on_after(seconds):
             await self._halted.wait()
         halt, result = self._halt, self._result
@@ -184,7 +184,7 @@ class Attempt:
         )
 
     def _time_allowed(self) -> float | None:
-        """A suspension does not set the clock back."""
+        """Returns what is left of the time limit, which goes on across suspensions."""
         if (limit := self._settings.trial_timeout) is None:
             return None
         stretch = self._recorder.summary.trials[self.number].resize_chain
@@ -203,7 +203,7 @@ class Attempt:
         self.conversation.heard()
         while limit and not self._returned.is_set():
             if silence() >= limit:
-                # If it was we who stood still, as after Ctrl-Z, its signs of life are yet unread.
+                # The scheduler may have stood still, as after Ctrl-Z, and have output yet to read.
                 await anyio.sleep(_CATCH_UP_SECONDS)
             if silence() >= limit and not self._returned.is_set():
                 self.halt("stalled", f"stalled: no report or output for {show_duration(limit)}")
@@ -220,7 +220,7 @@ class Attempt:
         process.stop(min(self._settings.grace, 1.0))
 
     async def _look_for_outside_cause(self) -> None:
-        """A lost GPU, or a signal sent to the whole job, can reach the trial before us."""
+        """Checks whether a lost GPU or a signal to the whole job caused the failure."""
         if self.ended.timed_out_at:
             return
         if self._pool.devices.allocation.repeats_term:  # Slurm sends TERM to every process

@@ -68,13 +68,13 @@ class Conversation:
         self._last_heard = time.monotonic()
 
     def silence(self) -> float:
-        """Time spent waiting for the sampler or the storage is not the trial's silence."""
+        """Returns for how long the trial has been silent. A wait for the study does not count."""
         served = self._being_served or self._unanswered
         return 0.0 if served else time.monotonic() - self._last_heard
 
     @asynccontextmanager
     async def held_at(self, listener: Listener) -> AsyncIterator[None]:
-        """Leave the block when the tree is dead. What it left in its pipes is still read."""
+        """Serves the attempt's connections during the block, and then reads what is left."""
         listening = anyio.CancelScope()
         async with anyio.create_task_group() as self._tasks:
             self._tasks.start_soon(self._listen, listener, listening)
@@ -162,7 +162,7 @@ class Conversation:
                 raise PipeError(f"the pipe holds a {type(message).__name__}, which no trial sends")
 
     def _answer(self, call: Call, pipe: Pipe) -> None:
-        """In the study's thread, which replies by itself: a trip through the loop costs more."""
+        """Answers from the study's thread directly, since a trip through the loop costs more."""
         try:
             if self._over and call.method in ("suggest", "should_prune"):  # nobody is waiting
                 return
@@ -189,7 +189,7 @@ class Conversation:
             await self._study_thread.call(lambda: None)
 
     def _within_limits(self, metrics: dict[str, float]) -> dict[str, float]:
-        """The names of a trial's metrics are held in memory, so their number is bounded."""
+        """Leaves out metrics beyond the limits, since their names are held in memory."""
         names = set(self._recorder.summary.trials[self._number].metrics or ())
         kept = {}
         for name, value in metrics.items():
@@ -204,7 +204,7 @@ class Conversation:
         return kept
 
     async def _store(self) -> None:
-        """Apart from reading, so that a result never waits behind reports for a locked database."""
+        """Stores reports in a task of its own, so that a locked database holds up no result."""
         while self._unstored:
             await self._study_thread.call(self._source.store_reports, self._number, self._unstored)
             self._stored.notify()

@@ -177,7 +177,7 @@ def conclude(
     timeout: float | None,
     on_gpu: bool = True,
 ) -> Outcome:
-    """A result counts only if it came before the attempt was told to end."""
+    """Decides the outcome. A result counts only if it came before the attempt was told to end."""
     if ended.timed_out_at is not None and (halt is None or ended.timed_out_at < halt.at):
         limit = show_duration(timeout or 0)
         halt = Halt("timeout", f"timed out after {limit}", ended.timed_out_at)

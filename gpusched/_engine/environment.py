@@ -35,7 +35,7 @@ class Environments:
     def for_attempt(
         self, number: int, attempt: int, grant: Grant, address: str, settings: Settings
     ) -> Iterator[dict[str, str]]:
-        """Its rendezvous port is no other attempt's while the block lasts."""
+        """Gives an attempt's variables, and keeps its MASTER_PORT from others during the block."""
         folder, summary = self._recorder.folder, self._recorder.summary
         trial = summary.trials[number]
         assignment = context.Assignment(

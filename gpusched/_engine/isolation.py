@@ -97,5 +97,5 @@ class Isolation:
             await self._changed.next_notice().wait()
 
     def notify(self) -> None:
-        """Has those who wait look at their conditions again."""
+        """Wakes the tasks in `wait`, so that they check their conditions again."""
         self._changed.notify()

@@ -85,7 +85,7 @@ class SerialThread:
         return pending
 
     def post(self, job: Callable[[], None]) -> None:
-        """For a job that cannot raise, and whose end is not worth waking the loop for."""
+        """Queues a job that cannot raise, and does not wake the loop when it ends."""
         self._jobs.put(job)
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
@@ -109,6 +109,6 @@ class Notifier:
             event.set()
 
     def next_notice(self) -> anyio.Event:
-        """Take it before looking at the state, so that no change falls in between."""
+        """Returns the event to wait for. Take it before reading the state, to miss no change."""
         self._event = self._event or anyio.Event()
         return self._event

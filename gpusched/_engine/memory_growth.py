@@ -23,7 +23,7 @@ def without_preallocation() -> dict[str, str]:
 
 
 class _ScriptGrowth:
-    """The same for the script's process, whose trials must not take it for the user's setting."""
+    """Sets these variables in the script's process, and tells them from the user's own."""
 
     def __init__(self) -> None:
         self.ours: dict[str, str] = {}

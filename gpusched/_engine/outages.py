@@ -97,7 +97,7 @@ class Outages:
             self._update(uuid)
 
     def resting(self, waiting: Sequence[Request]) -> dict[str, str]:
-        """Failing fast, these would draw the whole budget from the sampler."""
+        """Returns the GPUs to get no new trial, since their quick failures would use the budget."""
         numbers = (request.number for request in waiting if request.number is not None)
         counts = Counter(uuid for number in numbers for uuid in self.sent_on.get(number, ()))
         return {uuid: _RESTS for uuid, count in counts.items() if count >= _MOST_SENT_ON}

@@ -64,13 +64,13 @@ class Pool:
         self._log_at = 0.0
 
     def use_policy(self, policy: Policy) -> None:
-        """Before the first trial."""
+        """Replaces the placement policy. Call it before the first trial."""
         self.devices.policy = self._allocator.policy = policy
 
     # ---- grants ----
 
     def take(self, request: Request, ahead: Sequence[Request] = ()) -> Grant | None:
-        """`ahead` are the older requests that still wait."""
+        """Grants a place if there is one. `ahead` are the older requests that still wait."""
         while True:
             self.gpus.swap_in_spares()
             decision = self._decide(request, ahead)
@@ -108,14 +108,14 @@ class Pool:
     def _gpus_to_retry_on(self, number: int) -> list[str]:
         """Where the trial can show whether its GPU was at fault. Empty if nowhere."""
         evidence = self._outages.evidence
-        # Only a GPU that has been shown to be faulty is worth waiting out somebody's job for.
+        # The retry waits for a GPU that others hold only if its own is known to be faulty.
         patient = evidence.met_faulty_gpu(number)
         gpus = [uuid for uuid in self.gpus.in_service() if patient or not self.gpus.is_taken(uuid)]
         found = evidence.gpus_to_retry_on(number, gpus, self._settings.gpus_per_trial.least)
         return found if self.gpus.could_host(list(map(self.gpus.get, found))) else []
 
     def started(self, grant: Grant, number: int, pid: int) -> None:
-        """The attempt on this grant has its process."""
+        """Notes the process of the attempt on this grant, so that its tree can be measured."""
         self._supervisors[grant.slot] = parent_of(pid) or pid
         self._numbers[grant.slot] = number
 
@@ -123,7 +123,7 @@ class Pool:
         return self._allocator.states(self.gpus.offer())
 
     def usage_of(self, grant: Grant) -> Usage:
-        """Asked when the attempt on this grant has ended."""
+        """Returns what the attempt on this grant has used, once it has ended."""
         usage = self._allocator.usage_of(grant, time.time())
         return replace(usage, gpu_in_doubt=self._numbers.get(grant.slot) in self._testing_gpu)
 
@@ -135,7 +135,7 @@ class Pool:
         self.changed.notify()
 
     def finish(self) -> None:
-        """The last trial has ended."""
+        """Releases the GPUs after the last trial, and says so if sharing them would have paid."""
         self.devices.claims.close()
         run = self._recorder.summary
         could_share = len(run.trials) > len(self.gpus.uuids) and not run.calls[-1].is_serial
@@ -219,7 +219,7 @@ class Pool:
             self._idleness.see(self._allocator.gpus.values())
 
     async def check_now(self) -> None:
-        """After a failure, which may be the first sign of a lost GPU or of somebody's job."""
+        """Samples the GPUs at once, since a failure may come from a lost GPU or a foreign job."""
         if self.gpus.uuids:
             with anyio.move_on_after(_CHECK_LIMIT):
                 await self._look()

@@ -48,7 +48,7 @@ class Waits:
             self.reasons.pop(label, None)
 
     def lapse(self, now: float) -> None:
-        """Call it just after the waiting requests have had a chance to ask again."""
+        """Forgets the reasons that no request has met lately."""
         self.reasons = {
             label: reason
             for label, reason in self.reasons.items()
@@ -183,7 +183,7 @@ class PoolGpus:
         self._claims.tidy()
 
     def _heeds_claims(self, uuid: str) -> bool:
-        """Memory that another run has reserved cannot be seen, so it cannot be counted."""
+        """Whether another run's claim bars the GPU. Memory that it has reserved cannot be seen."""
         settings = self._settings
         return not settings.use_busy_gpus or self.get(uuid).exclusive or bool(settings.gpu_memory)
 
@@ -204,7 +204,7 @@ class PoolGpus:
         return uuid in self._other_runs or bool(state.blocked or self.outages.of(uuid)) or short
 
     def swap_in_spares(self) -> None:
-        """A count of GPUs is any so many, so one that others hold gives way to one that is free."""
+        """Under `--gpus N`, swaps each GPU that others hold for a spare one that is free."""
         for uuid in self.in_service() if self._spares else ():
             if self._allocator.gpus[uuid].attempts or not self.is_taken(uuid):
                 continue
@@ -218,6 +218,6 @@ class PoolGpus:
 
 
 def _same_gpu(known: Gpu, gpus: tuple[Gpu, ...]) -> Gpu | None:
-    """A GPU that was lost before the NVML process started has only its number."""
+    """Finds a GPU by its UUID, or by its number if it was lost before NVML could name it."""
     matches = (g for g in gpus if g.uuid == known.uuid or (not g.uuid and g.index == known.index))
     return next(matches, None)

@@ -13,45 +13,45 @@ class Hook:
         """Runs beside the trials, and is cancelled when the last has ended."""
 
     def on_demand(self, to_come: int | None) -> None:
-        """Before each placement: how many trials have yet to start, if that is known."""
+        """Is told, before each placement, how many trials have yet to start, if that is known."""
 
     def holds_back_trials(self) -> bool:
         """Whether the next trial must wait until one of those that are running has ended."""
         return False
 
     async def before_attempt(self, attempt: Attempt) -> None:
-        """It has its GPUs, but no process yet. Cancelled if the attempt is halted.
+        """Prepares an attempt that has its GPUs but no process. A halt cancels it.
 
         This is the time to add to its `variables` and `watchers`.
         """
 
     def on_result(self, attempt: Attempt) -> None:
-        """Its objective has ended. This is the last time to make it `provisional`."""
+        """Runs when the objective has ended: the last time to make the attempt `provisional`."""
 
     async def validate(self, attempt: Attempt, outcome: Outcome) -> None:
-        """It is to be the trial's last, and its tree is dead. Cancelled if it is discarded.
+        """Checks a trial's last attempt once its tree is dead. Discarding it cancels this.
 
         This is the time to discard it, or to wait for other trials, through `Isolation`.
         """
 
     async def accept(self, attempt: Attempt, outcome: Outcome) -> None:
-        """It is valid, and its result is about to be recorded. One attempt is here at a time."""
+        """Takes in a valid attempt before its result is recorded, one attempt at a time."""
 
     async def on_discard(self, attempt: Attempt) -> None:
-        """It has been discarded, and its tree is dead. In a serial run, the next waits for this."""
+        """Clears up after a discarded attempt. In a serial run, the next one waits for this."""
 
     async def before_tell(self, number: int, outcome: Outcome) -> None:
-        """The trial has had its last attempt. Waiting here lets the next `ask` go first."""
+        """Runs after a trial's last attempt. If it waits, the next `ask` may go first."""
 
     def around_tell(self, number: int, outcome: Outcome) -> AbstractContextManager[None]:
-        """In the study's thread, around the `tell` and the trial's callbacks."""
+        """Wraps the `tell` and the trial's callbacks, in the study's thread."""
         return nullcontext()
 
     def after_tell(self, number: int) -> None:
-        """The study has the trial's result."""
+        """Runs once the study has the trial's result."""
 
     def on_halt(self, at_once: bool) -> None:
-        """All trials are being ended."""
+        """Runs when all trials are told to end."""
 
     async def after_run(self) -> None:
-        """The last trial has been told, or the run has broken off."""
+        """Runs after the last trial has been told, or when the run has broken off."""

@@ -10,7 +10,7 @@ from gpusched._model.outcome import Outcome
 from gpusched._model.settings import Settings
 from gpusched._placement.policy import Grant, Request
 
-_MOST_FREE_ATTEMPTS = 4  # other people's jobs could crowd a trial out for ever
+_MOST_FREE_ATTEMPTS = 4  # or foreign jobs could make a trial run out of memory for ever
 
 
 class PastAttempt(Struct, frozen=True):
@@ -45,7 +45,7 @@ def lacked_room(attempt: PastAttempt) -> bool:
 
 
 def _roomier(number: int, attempt: PastAttempt) -> Request:
-    """Twice the memory and half the company."""
+    """Asks for twice the memory, and for half as many trials on the GPU."""
     usage = attempt.usage or Usage()
     memory = 2 * max(attempt.grant.memory, usage.peak_gpu_memory or 0)
     return Request(number, memory, most_on_gpu=(usage.neighbours + 2) // 2)
@@ -56,7 +56,7 @@ def as_recorded(outcome: Outcome, settings: Settings) -> Outcome:
 
 
 def failures_in_a_row(so_far: int, outcome: Outcome) -> int:
-    """A failure that is recorded as pruned counts as pruned: the user expects those."""
+    """Updates the count. Failures that the user expects or has caused do not add to it."""
     if outcome.state != "FAIL":
         return 0
     return so_far if outcome.caught or outcome.cause in ("interrupted", "killed") else so_far + 1

@@ -83,7 +83,7 @@ class Scheduler:
         self._pool.finish()
 
     async def sync(self) -> None:
-        """A written line survives `kill -9` at once, and a power cut once it has been synced."""
+        """Syncs the event log and the mirror, so that they survive a power cut."""
         try:
             await self._disk_thread.call(self._recorder.sync)
             await self._disk_thread.call(self._source.sync)
@@ -98,7 +98,7 @@ class Scheduler:
     # ---- ways to stop ----
 
     def interrupt(self, signal: int | None = None) -> None:
-        """The first time with grace, the second at once."""
+        """Ends all trials: with their grace the first time, and at once the second."""
         again, ending = self.ending.interrupted, self.ending
         ending.interrupted, ending.signal = True, ending.signal or signal
         if not again and self._attempts:
@@ -157,7 +157,7 @@ class Scheduler:
         self._pool.changed.notify()
 
     def kill_trial(self, number: int) -> bool:
-        """False if it is neither running nor waiting for a further attempt."""
+        """Ends a trial for good. Returns False if it neither runs nor waits for an attempt."""
         if attempt := self._attempts.get(number):
             attempt.halt("killed", _KILLED.message)
         elif number not in self._open_trials or self._recorder.summary.trials[number].outcome:
@@ -167,7 +167,7 @@ class Scheduler:
         return True
 
     def move_trials_off(self, uuid: str, reason: str) -> None:
-        """They run again elsewhere, at no cost to their retries."""
+        """Ends the attempts on a GPU. Their trials run again elsewhere, and lose no retry."""
         for attempt in self._attempts.values():
             if uuid in attempt.grant.gpus:
                 attempt.halt("gpu-lost", reason)
@@ -205,7 +205,7 @@ class Scheduler:
             hook.on_demand(to_come)
 
     def _trials_to_come(self) -> int | None:
-        """At most. None if only the source can tell."""
+        """Returns the most trials that have yet to start, or None if only the source can tell."""
         started, n_trials = self._call.started, self.course.n_trials
         limits = [] if n_trials is None else [n_trials]
         if started.limited_by and n_trials == started.n_trials:  # a small grid or total
@@ -222,7 +222,7 @@ class Scheduler:
 
     async def _ask(self, grant: Grant) -> int | Supply:
         def ask() -> int | Supply:
-            # Decided when its turn comes: the `tell` before it may have stopped the run.
+            # This is checked in the study's thread, since the last `tell` may have stopped the run.
             if self.ending.error or self.ending.interrupted:
                 return Supply.SPENT
             if self.course.draining or self.course.paused:
@@ -252,7 +252,7 @@ class Scheduler:
             grant = await self._wait_for_place(Request(number))
         while grant:
             attempt = self._new_attempt(number, len(past), grant)
-            # No checkpoint from its end to the `tell`, which is so queued before the next `ask`.
+            # Nothing yields to the loop from here to the `tell`, so it comes before the next `ask`.
             outcome, request = await self._transact(attempt, past)
             if request is None:
                 self._count_failure(outcome)
@@ -377,7 +377,7 @@ class Scheduler:
             self._pool.changed.notify()
 
     def _tell(self, number: int, outcome: Outcome) -> None:
-        """In the study's thread, where an error must be known before the next `ask`."""
+        """Tells the study, in its own thread, and notes any error before the next `ask`."""
         try:
             with ExitStack() as stack:
                 for hook in self.hooks:

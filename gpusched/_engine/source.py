@@ -24,7 +24,7 @@ class TrialSource(Protocol):
         """Takes at least one report from the front."""
 
     def tell(self, number: int, outcome: Outcome) -> None:
-        """Once for each trial."""
+        """Stores a trial's outcome. It is called once for each trial."""
 
     # These four are called from other threads.
 

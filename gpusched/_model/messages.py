@@ -47,7 +47,7 @@ class Log(Message):
 
 
 class Remark(Message):
-    """For the run's user. Of those with the same topic, only the first is shown."""
+    """A notice for the run's user. Of those with the same topic, only the first is shown."""
 
     text: str
     warning: bool
@@ -55,7 +55,7 @@ class Remark(Message):
 
 
 class Pause(Message):
-    """An elastic trial could stop here. Answered by a Reply, which is not ok if it must."""
+    """Says that a suspendable trial could stop here. A Reply that is not ok makes it stop."""
 
     after_report: bool
 
@@ -100,7 +100,7 @@ class Launch(Message):
 
 
 class Started(Message):
-    """Sent again whenever the deadline has moved."""
+    """The attempt has its process. It is sent again whenever the deadline has moved."""
 
     pid: int
     deadline: float  # monotonic; infinite without a timeout

@@ -289,7 +289,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class StudyFlags:
-    """They make a study, or override the script's. The library has the study itself."""
+    """The flags that make a study, or override the script's. The library takes a study instead."""
 
     storage: str | None = option(
         None, _storage, "--storage", "URL",

@@ -47,7 +47,7 @@ class Process:
                 self.deadline = message.deadline
             elif message is not None:
                 on_output()
-            else:  # the supervisor was killed; its template sees to processes outside the group
+            else:  # the supervisor was killed; its template kills what has left the group
                 assert self.pid
                 with suppress(OSError):
                     os.killpg(self.pid, signal.SIGKILL)
@@ -72,7 +72,7 @@ class Launcher:
         self._want(origin.libraries)
 
     def learn(self, modules: Sequence[str]) -> None:
-        """A trial has had to import these."""
+        """Notes the modules that a trial had to import, so that the next template loads them."""
         self._want(modules)
         self._needed.append(not self._missing.isdisjoint(modules))
 
@@ -94,7 +94,7 @@ class Launcher:
             self._loaded = anyio.Event()
 
     async def launch(self, order: Launch) -> Process:
-        """If it is cancelled, no process has been started."""
+        """Starts an attempt's process. If this is cancelled, none has been started."""
         while True:
             while self._missing:
                 self._asked.set()
@@ -131,7 +131,7 @@ class Launcher:
             pipe.close()
 
     async def _fork(self) -> Pipe:
-        """A failure shows as a pipe that is closed."""
+        """Has the newest template fork itself. A failure shows as a pipe that is closed."""
         ours, theirs = socket.socketpair()
         pipe = Pipe(ours)
         with theirs, anyio.CancelScope(shield=True), suppress(OSError):
@@ -139,7 +139,7 @@ class Launcher:
         return pipe
 
     async def _preload(self, wanted: list[str]) -> None:
-        """On a copy of the template, which is dropped if an import makes it unfit to fork."""
+        """Imports modules in a copy of the template, and keeps the copy if it can still fork."""
         while modules := tuple(m for m in wanted if m.partition(".")[0] not in self._unsafe):
             candidate, answer = await self._fork(), None
             try:

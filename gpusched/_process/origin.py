@@ -34,7 +34,7 @@ def _described(thread: str | None) -> str | None:
 
 
 class Origin:
-    """Make it in the caller's thread, before gpusched has started any of its own."""
+    """The first process that trials descend from. Make it before gpusched starts any thread."""
 
     def __init__(self, work: Work, method: StartMethod) -> None:
         self.notices: list[Notice] = []
@@ -57,11 +57,11 @@ class Origin:
         from gpusched._worker.start.library_settings import read_settings
 
         self._settings = list(read_settings())  # here, since some belong to the caller's thread
-        if method == "auto" and not in_notebook():  # a kernel can never be forked: that is no news
+        if method == "auto" and not in_notebook():  # a kernel is never forked, so say nothing there
             self.notices.insert(0, Notice(f"Trials start by forkserver, not fork: {obstacle}."))
 
     def start(self) -> None:
-        """From any thread. It pickles the objective, which may take long."""
+        """Starts a new interpreter if there is no snapshot. Pickling the objective may be slow."""
         self.connection = self.connection or self.start_interpreter(self._obstacle)
 
     def _obstacle_to_fork(self, method: StartMethod) -> str | None:
@@ -99,7 +99,7 @@ class Origin:
         return ours
 
     def start_interpreter(self, why_no_fork: str) -> socket.socket:
-        """Also the way back when every process of a snapshot has been killed."""
+        """Starts the origin as a new interpreter. It also replaces a snapshot that was killed."""
         if self._packed is None:
             from gpusched._process.payload import pack  # a run that forks needs none of it
 
@@ -123,7 +123,7 @@ class Origin:
         return ours
 
     def close(self) -> None:
-        """The origin leaves once its pipe is closed and its children have gone."""
+        """Closes the origin's pipe, and waits until it and its children have exited."""
         if self.connection:
             with suppress(OSError):
                 self.connection.shutdown(socket.SHUT_RDWR)

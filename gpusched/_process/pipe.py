@@ -41,7 +41,7 @@ class Pipe:
                     await anyio.wait_writable(self._socket)
 
     def send_now(self, message: Message) -> memoryview:
-        """From any thread. Returns what did not fit, for `write`; a small message always fits."""
+        """Sends from any thread, without waiting. Returns what did not fit, for `write`."""
         data = memoryview(frame(message))
         try:
             return data[self._socket.send(data, socket.MSG_NOSIGNAL) :]
@@ -49,7 +49,7 @@ class Pipe:
             return data
 
     async def receive(self) -> Message | None:
-        """None once the other end has closed."""
+        """Returns the next message, or None once the other end has closed."""
         while (message := self._deframer.pop()) is None:
             await anyio.wait_readable(self._socket)
             try:
@@ -64,7 +64,7 @@ class Pipe:
         return message
 
     def stop_reading(self) -> None:
-        """What was sent can still be read; after it comes the end, whoever holds the other end."""
+        """Ends the stream after what has been sent, even if the other end stays open."""
         self._socket.shutdown(socket.SHUT_RD)
 
     def close(self) -> None:
@@ -88,7 +88,7 @@ class Listener:
         await anyio.wait_readable(self._socket)
 
     def accept_all(self) -> Iterator[Pipe]:
-        """Anyone can find the name, so only this user's processes are let in."""
+        """Accepts this user's waiting connections, and drops others: anyone can find the name."""
         while True:
             try:
                 connection, _ = self._socket.accept()

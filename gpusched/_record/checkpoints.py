@@ -19,7 +19,7 @@ Fingerprint = tuple[tuple[str, int, int, int], ...]
 
 
 def prepare(folder: "RunFolder", number: int, origin: int) -> None:
-    """A replacement's folder is a link to its origin's, so no crash can come between the two."""
+    """Makes a trial's checkpoint folder. A replacement gets a link to that of its first trial."""
     folder.checkpoint(origin).mkdir(parents=True, exist_ok=True)
     if origin != number and not folder.checkpoint(number).exists():
         folder.trial(number).mkdir(exist_ok=True)
@@ -45,7 +45,7 @@ def copy(source: Path, target: Path) -> None:
 
 
 def _own_folder(directory: Path) -> Path | None:
-    """None where a trial has put a link to some other folder in its checkpoint's place."""
+    """Returns the real checkpoint folder, or None if the trial has linked it somewhere else."""
     if directory.is_symlink() and _LINK_TO_ORIGIN.fullmatch(target := os.readlink(directory)):
         directory = directory.parent / target
     return None if directory.is_symlink() else directory

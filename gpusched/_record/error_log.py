@@ -3,14 +3,12 @@
 import re
 from pathlib import Path
 
+from gpusched._model.installed import is_installed_file
 from gpusched._model.outcome import Site
 from gpusched._model.text import shorten
 
 # A traceback has a comma before "in", and the source below. faulthandler has neither.
 _FRAME = re.compile(r'^  File "(.+)", line (\d+)(?:,? in (.+))?$(?:\n    (.*))?', re.MULTILINE)
-_LIBRARY = re.compile(
-    r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|^<frozen |\.(pyx|pxi|pxd)$"
-)
 _TRACEBACK = re.compile(r"^Traceback \(most recent call last\):$", re.MULTILINE)
 _THREAD = "(most recent call first):\n"
 _ATTEMPT = re.compile(r"^Trial \d+, attempt (\d+)\nCause: ", re.MULTILINE)
@@ -30,7 +28,8 @@ def site_of(details: str) -> Site | None:
         found = _FRAME.findall(_TRACEBACK.split(details)[-1])[::-1]
     if not found:
         return None
-    file, line, function, source = next((f for f in found if not _LIBRARY.search(f[0])), found[0])
+    own = (frame for frame in found if not is_installed_file(frame[0]))
+    file, line, function, source = next(own, found[0])
     return Site(file, int(line), function, shorten(source.strip(), _LONGEST_SOURCE))
 
 

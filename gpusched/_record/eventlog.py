@@ -41,7 +41,7 @@ class LineFile:
         return os.pread(self._descriptor, size - offset, offset) if size > offset else b""
 
     def reopen(self) -> None:
-        """After another file has taken its place. The descriptor stays, for a thread in `sync`."""
+        """Opens the file that has taken its path, under the same descriptor: `sync` may use it."""
         new = os.open(self.path, os.O_RDWR | os.O_APPEND)
         os.dup2(new, self._descriptor, inheritable=False)
         os.close(new)

@@ -43,7 +43,7 @@ os.register_at_fork(after_in_child=_claimed_for_process.clear)
 
 @dataclass(frozen=True)
 class RunFolder:
-    """Nodes share the trials' folders. Each has its own event log and lock."""
+    """The paths of a run. Nodes share the trials' folders, but have their own log and lock."""
 
     path: Path
     node: str | None = None
@@ -85,7 +85,7 @@ class RunFolder:
         return list(itertools.takewhile(RunFolder.has_log, later))
 
     def nodes(self) -> dict[str, "RunFolder"]:
-        """By name, each with a log of its own. A folder that one run has to itself has one."""
+        """Returns the nodes by name. A run that has the folder to itself counts as one node."""
         first = RunFolder(self.path)
         found = {FIRST_NODE: first} if first.lock.exists() or first.events.exists() else {}
         with suppress(OSError):
@@ -105,7 +105,7 @@ class RunFolder:
         return self.reader()() if self.has_log() else iter(())
 
     def empty_summary(self) -> RunSummary:
-        """One that takes the events of `reader`."""
+        """Returns a summary of the kind that can take the events of `reader`."""
         return RunSummary()
 
     def summary(self) -> RunSummary:
@@ -180,7 +180,7 @@ class RunFolder:
         )
 
     def remove_if_unused(self) -> None:
-        """A run that was refused leaves no empty folder behind."""
+        """Removes the empty folder of a run that was refused."""
         with suppress(OSError):
             if os.listdir(self.path) in ([], ["lock"]) and not self.is_live():
                 (self.path / "lock").unlink(missing_ok=True)

@@ -81,7 +81,7 @@ def beat(path: Path) -> None:
 
 
 def stop_beating(path: Path) -> None:
-    """Spares other machines the wait for the heartbeat to run out."""
+    """Backdates the heartbeat, so that other machines need not wait for it to run out."""
     with suppress(OSError):
         os.utime(path, (time.time() - 2 * _LARGEST_CLOCK_ERROR,) * 2)
 
@@ -105,7 +105,7 @@ def is_held(path: Path) -> bool:
 
 
 def _holder_is_alive(path: Path) -> bool | None:
-    """For a lock that flock shows as free. None if only the heartbeat can tell."""
+    """Checks the holder of a lock that flock shows as free. None if only its heartbeat tells."""
     written = read(path)
     if not (holder := written.get("holder")):  # the nodes of earlier releases wrote only a host
         return False if written.get("host") in (None, socket.gethostname()) else None

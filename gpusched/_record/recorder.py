@@ -29,7 +29,7 @@ _OUTPUT_LINES = 50
 
 
 class Recorder:
-    """Any thread may write. A full disk never raises here: it is passed to `on_error`."""
+    """Writes events from any thread. It passes errors, such as a full disk, to `on_error`."""
 
     def __init__(self, folder: RunFolder, summary: RunSummary) -> None:
         self.folder, self.summary = folder, summary
@@ -79,7 +79,7 @@ class Recorder:
             self.write(self.summary.unrecorded_location)
 
     def subscribe(self, kinds: Iterable[type[Event]], subscriber: Callable[[Event], None]) -> None:
-        """It is called with each later event of these kinds, in the thread that writes it."""
+        """Has `subscriber` called with each later event of these kinds, in the writer's thread."""
         for kind in kinds:
             self._subscribers.setdefault(kind, []).append(subscriber)
 
@@ -94,11 +94,11 @@ class Recorder:
                 self.write(Notice(text, warning))
 
     def expect_sources(self, files: Mapping[str, str]) -> None:
-        """The digests that hold from the next trial on."""
+        """Keeps files' digests, to be logged when the next trial starts."""
         self._expected = files
 
     def note_sources(self, files: Mapping[str, str], number: int) -> None:
-        """A trial runs the files with these digests."""
+        """Logs that a trial runs the files with these digests, and warns if they have changed."""
         self._note(files, number, f"trial {number} is the first to run the new version")
 
     def note_inputs(self, files: Mapping[str, str]) -> None:
@@ -161,7 +161,7 @@ def _raise(error: OSError) -> None:
 def append_error(
     path: Path, run: RunSummary, trial: TrialSummary, outcome: Outcome, output: str
 ) -> None:
-    """To a trial's error.log: all that is known of a failed attempt, in one place."""
+    """Appends all that is known of a failed attempt to the trial's error.log."""
     gpus = trial.gpus
     device = run.where(gpus) + "".join(f" {uuid} ({run.gpus[uuid].name})" for uuid in gpus)
     params = "".join(f"\n  {name} = {value!r}" for name, value in trial.params.items())

@@ -29,7 +29,7 @@ Files = Mapping[str, Stamp]
 
 
 def saved_files(directory: Path) -> Files:
-    """Logs do not count: a trial cannot go on from them."""
+    """Lists a checkpoint's files, without logs, from which a trial cannot go on."""
     paths = (
         os.path.join(folder, name)
         for folder, _, names in os.walk(directory)

@@ -112,7 +112,7 @@ class RunSummary(Struct):
             self._cpu_slots_busy = held.count(())
 
     def advance_to(self, now: float) -> None:
-        """For a live run: time has passed since its last event."""
+        """Counts the time that has passed since a live run's last event."""
         self._add_time(now - self.last_time)
         self.last_time = max(self.last_time, now)
 
@@ -252,7 +252,7 @@ class RunSummary(Struct):
         }
 
     def name_of(self, path: str) -> str:
-        """Relative if it lies below the program's working folder."""
+        """Returns a path as it is shown: relative if it lies below the program's folder."""
         return path.removeprefix(f"{self.invocation.cwd}/") if self.invocation else path
 
     def _warn(self, text: str, node: str) -> None:
@@ -320,7 +320,7 @@ class RunSummary(Struct):
         return (self.calls and self.calls[-1].started.kind) or self._unstated_kind()
 
     def _unstated_kind(self) -> ev.RunKind:
-        """For a run that has not started yet, or whose release did not record the kind."""
+        """Stands in for the kind in the logs of earlier releases, and before the first call."""
         command = self.invocation.command if self.invocation else None
         if command == "queue" or (self.calls and self.calls[0].started.jobs):
             return "queue"
@@ -352,7 +352,7 @@ class RunSummary(Struct):
 
     @property
     def best(self) -> TrialSummary | None:
-        """Of the whole study, if it has one objective."""
+        """The best trial of the whole study, if it has one objective."""
         other = next(iter(self.elsewhere.values()), None) if len(self.directions) == 1 else None
         if other is None or (self.own_best and self._beats(self.own_best, other)):
             return self.own_best
@@ -367,7 +367,7 @@ class RunSummary(Struct):
         return [trial for trial in self.elsewhere.values() if not self.has_run(trial)]
 
     def front(self) -> list[TrialSummary]:
-        """Of the whole study, if it has several objectives."""
+        """Returns the Pareto front of the whole study, if it has several objectives."""
         if len(self.directions) < 2 or not self.is_ranked:
             return []
         return pareto_front([*self.trials.values(), *self.best_elsewhere()], self.directions)
@@ -385,7 +385,7 @@ class RunSummary(Struct):
         return trial.values < other.values
 
     def every_trial(self) -> list[TrialSummary]:
-        """By number, with those that wait and those that were added."""
+        """Returns the trials by number, with those that wait and those that the program added."""
         queued = {n: TrialSummary(n, 0, state="WAITING", params=p) for n, p in self.queued.items()}
         return [trial for _, trial in sorted((queued | self.added | self.trials).items())]
 
@@ -434,7 +434,7 @@ class RunSummary(Struct):
         return next(c.started.seeds for c in reversed(self.calls) if c.started.call == trial.call)
 
     def place_of(self, trial: TrialSummary) -> str:
-        """Of its last attempt."""
+        """Names where the trial's last attempt ran."""
         return self.where(trial.gpus) if trial.gpus else trial.host or "CPU"
 
     def where(self, gpus: Iterable[str]) -> str:

@@ -81,7 +81,7 @@ class TrialSummary(Struct):
 
     @property
     def gpus(self) -> tuple[str, ...]:
-        """Of its last attempt."""
+        """The GPUs of its last attempt."""
         return self.attempts[-1].gpus if self.attempts else ()
 
     @property
@@ -136,7 +136,7 @@ def message_pattern(message: str) -> str:
 
 
 def pareto_front(trials: Iterable[TrialSummary], directions: Sequence[str]) -> list[TrialSummary]:
-    """Ordered by the first objective, the best first."""
+    """Returns the trials that no other dominates, the best in the first objective first."""
     import numpy
 
     signs = [-1.0 if direction == "maximize" else 1.0 for direction in directions]

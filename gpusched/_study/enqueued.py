@@ -37,7 +37,7 @@ def left_out_warning(trial: FrozenTrial) -> str:
 
 
 class Additions:
-    """Each run towards one total runs the script from its top, but its trials are wanted once."""
+    """Adds a script's trials to a shared study once, though each node runs the script."""
 
     def __init__(self, lease_seconds: float) -> None:
         self._node, self._seconds = secrets.token_hex(6), lease_seconds
@@ -46,7 +46,7 @@ class Additions:
     def add_once(
         self, study: optuna.Study, trial: FrozenTrial, add: Callable[[FrozenTrial], None]
     ) -> None:
-        """A script may well add the same trial twice, and then the study gets it twice."""
+        """Adds the trial unless another run has. One that the script adds twice counts twice."""
         storage = compat.storage_of(study)
         if is_in_memory(storage) or is_sqlite(storage):
             add(trial)

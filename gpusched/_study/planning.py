@@ -70,7 +70,7 @@ def plan_next(
 def still_due(
     redo: Sequence[FrozenTrial], trials: list[FrozenTrial], budget: Budget
 ) -> list[FrozenTrial]:
-    """Without those that another run has replaced, or whose place in the total it has used."""
+    """Drops the trials that another run has replaced, or whose place in the total it has used."""
     has_room, replaced = budget.room(trials) > 0, system_attrs.replaced_numbers(trials)
     return [
         old

@@ -74,7 +74,7 @@ def _outcome_in_storage(frozen: FrozenTrial) -> Outcome:
 
 
 def _store_params(store: TrialStore, frozen: FrozenTrial, logged: dict[str, Any]) -> None:
-    """A power cut or a full disk can leave the mirror behind the log."""
+    """Stores the logged parameters that the mirror has lost to a power cut or a full disk."""
     for name in [name for name in logged if name not in frozen.params]:
         known = (t.distributions[name] for t in reversed(store.all_trials()) if name in t.params)
         try:
@@ -105,7 +105,7 @@ def _store_reports(store: TrialStore, reports: Reports, frozen: FrozenTrial) -> 
 
 
 def _store_copy(store: TrialStore, frozen: FrozenTrial, outcome: Outcome) -> None:
-    """Another worker failed the trial before its result was stored; it cannot be reopened."""
+    """Stores a result as a new trial, since another worker has marked its own as failed."""
     store.note_finished(frozen, _KILLED)
     if frozen.number in system_attrs.replaced_numbers(store.all_trials()):
         return  # another node runs it again, and there must be only one result

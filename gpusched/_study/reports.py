@@ -44,7 +44,7 @@ class Reports:
         self.mirror: Mirror | None = None
 
     def hear_from(self, trial: optuna.Trial) -> _Retries:
-        """Before anything else that an attempt says. Its first word comes before it can save."""
+        """Notes when a retry begins. Call it before each request; the first precedes any save."""
         retries = self._retries.setdefault(trial.number, _Retries())
         attempts = self._recorder.summary.trials[trial.number].attempts
         if retries.attempts < len(attempts):
@@ -92,7 +92,7 @@ class Reports:
         return self._study.pruner.prune(self._study, own)
 
     def close(self, trial: optuna.Trial, outcome: Outcome) -> Outcome:
-        """The outcome, with its value if a retry was pruned. A failed trial keeps what it has."""
+        """Drops stale reports unless the trial failed, and gives a pruned retry its own value."""
         retries = self.hear_from(trial)
         del self._retries[trial.number]
         if retries.undecided and outcome.state != "FAIL":
@@ -122,7 +122,7 @@ class Reports:
         dropped: Collection[int] = (),
         rungs: Collection[str] = (),
     ) -> None:
-        """Where a storage cannot take a value back, one that pruners pass over takes its place."""
+        """Stores reports and deletes others, or overwrites them with what pruners ignore."""
         storage = compat.storage_of(self._study)
         backend = compat.backend_of(real_storage(self._study))
         can_delete = isinstance(backend, RDBStorage) and (dropped or rungs)
@@ -141,7 +141,7 @@ class Reports:
 
 
 def with_last_value(outcome: Outcome, values: dict[int, float]) -> Outcome:
-    """Optuna would take a pruned trial's value from the last step that the storage has."""
+    """Gives a pruned trial its last value, since the storage's last may be another attempt's."""
     last = values[max(values)] if values else math.nan
     return (
         replace(outcome, values=(last,))

@@ -45,7 +45,7 @@ class Requests:
         }
 
     def answer(self, trial: optuna.Trial, call: Call) -> Reply:
-        """An exception goes to the trial, as it would under plain Optuna."""
+        """Runs the call. Its exception goes to the trial, as it would under plain Optuna."""
         try:
             args, kwargs = pickle.loads(call.arguments)
             value = dumps(self._methods[call.method](trial, *args, **kwargs))
@@ -114,7 +114,7 @@ class SpaceCheck:
 
     @contextmanager
     def watching(self, number: int, name: str, distribution: BaseDistribution) -> Iterator[None]:
-        """Around a suggestion. Optuna decides which changes a study can take."""
+        """Wraps a suggestion, and notes if it fails for a reason that every trial would meet."""
         is_stepped = getattr(distribution, "step", None) is not None
         if is_stepped and is_brute_force(self._study) and width(distribution) > MOST_GRID_POINTS:
             reason = (

@@ -144,7 +144,7 @@ class StudySource:
                     self.on_lost(number)
 
     def predecessors(self, number: int) -> list[FrozenTrial]:
-        """From any thread: the trials whose place this one takes, the latest first."""
+        """Returns the trials whose place this one takes, the latest first, in any thread."""
         return self._starter.predecessors.get(number, [])
 
     def end(self) -> None:
@@ -155,7 +155,7 @@ class StudySource:
         self._cleanup.close()
 
     def may_have_work(self, budget_left: bool) -> bool:
-        """From any thread, without the storage."""
+        """Whether `ask` could give a trial. It needs no storage, so any thread may call it."""
         return not self._stopped and (self._may_be_new(budget_left) or bool(self._starter.redo))
 
     def _may_be_new(self, budget_left: bool) -> bool:
@@ -166,7 +166,7 @@ class StudySource:
         return len(self._starter.redo)
 
     def sync(self) -> None:
-        """From any thread."""
+        """Syncs the mirror. Any thread may call it."""
         if self._mirror:
             self._mirror.sync()
 
@@ -208,7 +208,7 @@ class StudySource:
         self._reports.store(self._running[number], reports)
 
     def attach(self, number: int, attrs: dict[str, str]) -> None:
-        """System attributes that a running trial can do without."""
+        """Sets system attributes on a running trial, and ignores a storage that refuses."""
         if trial := self._running.get(number):
             for key in attrs.keys() - self._attached.get(number, set()):
                 with suppress(Exception):
@@ -244,7 +244,7 @@ class StudySource:
 
     @contextmanager
     def _sampling(self, asking: int = -1) -> Iterator[None]:
-        """`supply` decides when an exhaustive search is over; in parallel the sampler cannot."""
+        """Shows the sampler its view of the trials, and ignores a grid sampler's early stop."""
         if not is_exhaustive(self._study):
             self._storage.view = self.sampler_view if asking >= 0 else None
             try:

@@ -26,7 +26,7 @@ _SURPLUS = failure("interrupted", "another node took its place while this one wa
 
 
 class Starter:
-    """For a study that no other process can reach."""
+    """Starts trials in a study that no other process can reach."""
 
     def __init__(self, store: TrialStore, running: Collection[int], heartbeat: Heartbeat) -> None:
         self._store, self._running, self._heartbeat = store, running, heartbeat
@@ -53,15 +53,15 @@ class Starter:
         return self._store.all_trials()
 
     def drawing(self) -> AbstractContextManager[None]:
-        """Around a suggestion."""
+        """Wraps a suggestion."""
         return nullcontext()
 
     def wake(self) -> None:
-        """Something has happened here that may change what there is to do."""
+        """Ends a pause, since a trial of this run has changed what there is to do."""
 
 
 class StoredStarter(Starter):
-    """For a stored study, in which earlier runs may have left trials, and others may join."""
+    """Starts trials in a stored study, in which other runs may have left trials, or may join."""
 
     def __init__(
         self, store: TrialStore, running: Collection[int], heartbeat: Heartbeat, lease: Lease
@@ -118,7 +118,7 @@ class StoredStarter(Starter):
         return plan
 
     def _start_in_turn(self, budget: Budget) -> optuna.Trial | Supply:
-        """A new trial out of the run's own budget takes nothing from another run: it needs none."""
+        """Starts a trial. It takes a turn only if the trial uses a budget that runs share."""
         lease = self._lease
         with lease.turn():
             plan = None if budget.is_common(self._study) else self._read_and_plan(budget)
@@ -151,7 +151,7 @@ class StoredStarter(Starter):
         return trial
 
     def _give_up(self, trial: optuna.Trial, line: list[FrozenTrial]) -> None:
-        """It may be what brings the machines down, and would take every one of them in turn."""
+        """Fails a trial whose nodes keep dying, since it may be what brings them down."""
         hosts = ", ".join(host_of(old) for old in reversed(line) if DIED in old.system_attrs)
         reason = f"the runs on {hosts} all died while they ran these parameters"
         outcome = failure("start-failed", reason)

@@ -20,10 +20,10 @@ _SHARE = 0.02  # of the study thread's time, at most
 
 
 class BestWatcher(Hook):
-    """Optuna says which are best, so that no view differs from `study.best_trial`."""
+    """Logs the best trials as Optuna names them, so that views agree with `study.best_trial`."""
 
     def __init__(self, study: optuna.Study, recorder: Recorder, study_thread: SerialThread) -> None:
-        """Before the run wraps the study's storage: a look must not wait for one that is down."""
+        """Copies the study before the run wraps its storage, so that no read is retried."""
         self._study, self._recorder, self._study_thread = copy.copy(study), recorder, study_thread
         self._described: set[int] = set()
 
@@ -48,7 +48,7 @@ class BestWatcher(Hook):
         return time.monotonic() - began
 
     def _look(self) -> None:
-        """In the study's thread. Raises whatever the storage does."""
+        """Reads the best trials, in the study's thread. Raises whatever the storage does."""
         run = self._recorder.summary
         if why := run.waiting.get("storage"):
             raise ConnectionError(why)  # rather than wait for it once more

@@ -56,7 +56,7 @@ class TrialStore:
         return compat.storage_of(self.study)
 
     def all_trials(self) -> list[FrozenTrial]:
-        """By number, with those that are hidden from the sampler."""
+        """Returns the trials by number, with those that are hidden from the sampler."""
         trials: list[FrozenTrial] = self.storage.every_trial(
             compat.study_id(self.study), deepcopy=False
         )
@@ -78,7 +78,7 @@ class TrialStore:
         return self._start(trial_id)
 
     def _take_enqueued(self) -> int | None:
-        """Claimed first, or a kill between taking and marking it would leave it running for ever.
+        """Takes a waiting trial, claiming it first so that a kill cannot leave it without owner.
 
         The owner's mark cannot come first: a node that loses the race could overwrite the winner's.
         """
@@ -97,7 +97,7 @@ class TrialStore:
             self.storage.set_trial_system_attr(trial_id, system_attrs.CLAIM + self.node, mark)
 
     def open_replacement(self, old: FrozenTrial, first: FrozenTrial | None = None) -> optuna.Trial:
-        """Born running, not queued, or another worker could take it without its checkpoint.
+        """Opens a trial in an old one's place. If it were queued, another worker could take it.
 
         `first` is the trial with which the chain of replacements began.
         """
@@ -150,7 +150,7 @@ class TrialStore:
         return trial
 
     def copy_params(self, source: FrozenTrial, trial: optuna.Trial) -> None:
-        """Those that the trial does not have yet."""
+        """Copies the parameters that the trial does not have yet."""
         for name, span in source.distributions.items():
             if name not in trial.params:
                 value = span.to_internal_repr(source.params[name])
@@ -164,7 +164,7 @@ class TrialStore:
 
     @contextmanager
     def _unless_finished(self, trial_id: int) -> Iterator[None]:
-        """By another worker, or by a call of ours that was repeated since its answer was lost."""
+        """Ignores that the trial was finished already, by another worker or a repeated call."""
         try:
             yield
         except RuntimeError as error:
@@ -173,7 +173,7 @@ class TrialStore:
                 raise
 
     def close(self, trial: optuna.Trial | FrozenTrial, outcome: Outcome) -> FrozenTrial:
-        """The trial's one `tell`. The state is stored even if the sampler raises."""
+        """Tells the study, and logs the result. The state is stored even if the sampler raises."""
         storage: BaseStorage = self.storage
         trial_id, number = compat.trial_id(trial), trial.number
         values, state = list(outcome.values) if outcome.values else None, TrialState[outcome.state]
@@ -198,7 +198,7 @@ class TrialStore:
         return frozen
 
     def _tell_pruned(self, frozen: FrozenTrial, values: list[float]) -> None:
-        """`tell` takes no value for a pruned trial."""
+        """Does what `study.tell` does, which takes no value for a pruned trial."""
         try:
             study = compat.study_for_sampler(self.study, frozen)
             self.study.sampler.after_trial(study, frozen, TrialState.PRUNED, values)

@@ -157,7 +157,7 @@ class Client:
                 self._wait_until(wire, select.POLLOUT, _PROMPT_READ)
 
     def _wait_until(self, wire: Wire, event: int, own_seconds: float) -> None:
-        """Short waits count as the trial's time, so that a loop of calls does time out."""
+        """Waits for the pipe. Only a long wait pauses the time limit, so a loop can time out."""
         poll = select.poll()
         poll.register(wire.socket, event)
         if not poll.poll(own_seconds * 1000):
@@ -187,14 +187,14 @@ class Client:
 
 
 def waiting_address(address: str) -> str:
-    """A process of the attempt is connected there, to the supervisor, for as long as it waits."""
+    """Names the supervisor's socket, a connection to which pauses the attempt's time limit."""
     return f"\0{address}-waiting"
 
 
 @contextmanager
 def _time_limit_paused(address: str) -> Iterator[None]:
     with socket.socket(socket.AF_UNIX) as connection:
-        # Another thread could never say that its wait is over, if the main one hung with the GIL.
+        # Only the main thread may pause it: another could not resume it if the GIL were stuck.
         if threading.current_thread() is threading.main_thread():
             connection.connect_ex(waiting_address(address))  # refused if there is no time limit
         try:

@@ -12,7 +12,7 @@ _MOST_BYTES = 2**20
 
 
 def pack(error: BaseException) -> bytes:
-    """Classes go by name: a pickled copy of one would not match the script's `except`."""
+    """Pickles an exception, with its classes by name: a copy would not match an `except`."""
     names = [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__]
     text = pickle.dumps(((one_line(error).partition(": ")[2],), {}))
     arguments = error.args
@@ -28,7 +28,7 @@ def _small_pickle(value: object) -> bytes | None:
 
 
 def unpack(packed: bytes, also: type[Exception] | None = None) -> Exception | None:
-    """Of the nearest class that this process has loaded, and of `also`. None if it cannot be made.
+    """Rebuilds an exception as the nearest loaded class, and as `also`. None if it cannot.
 
     Arguments and attributes that cannot be carried give way to the exception's text.
     """

@@ -39,7 +39,7 @@ def cpu_only_warning(build: str) -> str:
 
 
 def foreseeable_imports(objective: object) -> list[str]:
-    """PyTorch's optimizers import some 800 modules on first use: once is enough for all trials."""
+    """Names what to preload: PyTorch's optimizers import some 800 modules on first use."""
     if "torch" not in sys.modules:
         return []
     names: set[str] = set()
@@ -53,7 +53,7 @@ def foreseeable_imports(objective: object) -> list[str]:
 
 
 def forget_gpu_count() -> None:
-    """Older PyTorch remembers the count that it saw under another mask."""
+    """Clears the GPU count that an older PyTorch has cached under another mask."""
     with suppress(KeyError, AttributeError):
         sys.modules["torch"].cuda.device_count.cache_clear()
 

@@ -7,9 +7,7 @@ import sys
 from contextlib import suppress
 from functools import cache
 
-from gpusched._worker.sources import is_installed_file
-
-PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from gpusched._model.installed import is_installed_file
 
 
 def is_library_file(path: str) -> bool:
@@ -42,7 +40,7 @@ def entry_script() -> str | None:
 
 
 def file_of(module: object) -> str | None:
-    """Without getattr, which makes a lazy module load."""
+    """Returns a module's file. It avoids getattr, which makes a lazy module load."""
     try:
         path = object.__getattribute__(module, "__dict__").get("__file__")
     except AttributeError:

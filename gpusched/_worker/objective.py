@@ -77,14 +77,14 @@ def call_objective(work: Work, trial: optuna.Trial) -> tuple[Outcome, str]:
 
 
 def result_of(outcome: Outcome, errors: str) -> Result:
-    """Its text can be sent, whatever it held."""
+    """Makes the message for an outcome, with its text made safe to send."""
     message, details = json_safe(outcome.message), json_safe(outcome.details)
     sendable = replace(outcome, message=message, details=details)
     return Result(sendable, time.monotonic(), json_safe(errors))
 
 
 def _headline(error: BaseException) -> str:
-    """torch.multiprocessing.spawn wraps a rank's traceback, whose cause follows its frames."""
+    """Returns an error in one line, or the rank's own if torch's `spawn` has wrapped it."""
     if type(error).__name__ == "ProcessRaisedException":
         frames_and_cause = str(error).rpartition("Traceback (most recent call last):")[2]
         if cause := re.search(r"^\S.*", frames_and_cause, re.MULTILINE):

@@ -28,7 +28,7 @@ def _identity(value: object) -> object:
 
 
 def off_the_gpu(value: Any) -> Any:
-    """Unpickling a GPU array would start CUDA in the scheduler."""
+    """Reduces a GPU array to a CPU copy, since unpickling it would start CUDA in the scheduler."""
     package, name = type(value).__module__.partition(".")[0], type(value).__name__
     torch: Any = sys.modules.get("torch")
     if getattr(torch, "Tensor", None) in type(value).__mro__:
@@ -62,7 +62,7 @@ def _by_value() -> Any:
 
 
 def dumps(value: object) -> bytes:
-    """By name where that works, so that a class of the script stays the same class."""
+    """Pickles classes by name where that works, so that the script's stay the same classes."""
     buffer = io.BytesIO()
     try:
         _ByName(buffer, pickle.HIGHEST_PROTOCOL).dump(value)

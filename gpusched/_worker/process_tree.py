@@ -68,7 +68,7 @@ def any_in_session(session: int) -> bool:
 
 
 def orphans() -> list[psutil.Process]:
-    """Those of a supervisor that was killed. gpusched's own processes share one session."""
+    """Finds the trials of a killed supervisor: children outside gpusched's own session."""
     found = []
     for child in psutil.Process().children():
         with suppress(psutil.Error, OSError):
@@ -90,7 +90,7 @@ def terminate_descendants() -> None:
 
 
 def die_of(number: int) -> None:
-    """For a signal that was put off until the children had ended."""
+    """Dies of a signal that was put off until the children had ended."""
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
 
@@ -152,7 +152,7 @@ class Children:
         self.kill_at, self._to_kill = min(self.kill_at, time.monotonic() + grace), whom
 
     def reset(self) -> None:
-        """Before the next children."""
+        """Forgets the last children, before the next are started."""
         self.readers, self.kill_at, self._exit_codes = {}, math.inf, {}
 
     def close(self) -> None:

@@ -64,7 +64,7 @@ def _memory_limits() -> list[tuple[Path, Path]]:
 
 
 def room_under_memory_limits() -> Iterator[int]:
-    """Slurm and containers set limits far below the machine's memory."""
+    """Yields the memory left under each cgroup's limit, as Slurm and containers set them."""
     for limit, usage in _memory_limits():
         with suppress(OSError, ValueError):
             room = int(limit.read_text()) - int(usage.read_text())
@@ -99,7 +99,7 @@ def oom_killed_since(kills: int | None) -> bool | None:
 
 
 def raise_oom_score(pid: int) -> None:
-    """When memory runs out, the kernel should take a trial, not the scheduler."""
+    """Has the kernel kill this process before the scheduler when memory runs out."""
     with suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "r+b", buffering=0) as score:
         if int(score.read()) < 500:
             score.write(b"500")

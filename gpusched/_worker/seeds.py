@@ -67,7 +67,7 @@ def generators_of(objective: object) -> list[object]:
 
 
 def _reseed(generator: Any, number: int) -> None:
-    """A generator of the script's would start every trial at the same place."""
+    """Reseeds a generator of the script's, which would give every trial the same numbers."""
     kind = type(generator)
     if kind is random.Random:
         generator.seed(_digest(generator.getstate(), number))

@@ -9,6 +9,8 @@ from __future__ import annotations
 import os
 import sys
 
+from gpusched._model.installed import is_installed_file
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -19,19 +21,8 @@ FILE, COMMAND = "file", "command"
 LONGEST_REQUEST = 2**16
 
 _PROMPT_SECONDS = 0.2
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 _listeners: list[Callable[[str], object]] = []
-
-
-def is_installed_file(path: str) -> bool:
-    """Whether it lies where Python, pip or gpusched keep their code."""
-    return (
-        path.startswith((_STANDARD_LIBRARY, _PACKAGE_FOLDER, "<frozen "))
-        or "/site-packages/" in path
-        or "/dist-packages/" in path
-    )
 
 
 def watch_imports(listener: Callable[[str], object]) -> None:

@@ -27,7 +27,7 @@ def default_pool_sizes() -> set[int | None]:
 
 
 class ThreadLimit:
-    """Made where the user's settings are still the only ones."""
+    """Limits libraries' thread pools. Make it before any limit is set, to learn the user's."""
 
     def __init__(self) -> None:
         self._users = {name for name in (_OPENMP, *_BLAS.values(), *_OTHERS) if name in os.environ}
@@ -35,7 +35,7 @@ class ThreadLimit:
         self._applied: tuple[int, int] | None = None
 
     def set_variables(self, threads: int) -> None:
-        """For libraries that have yet to load."""
+        """Sets the limit for the libraries that have yet to load."""
         # The BLAS libraries fall back on OpenMP's variable, so a user's value must reach them.
         ours = _OTHERS if _OPENMP in self._users else (_OPENMP, *_BLAS.values(), *_OTHERS)
         os.environ.update({name: str(threads) for name in ours if name not in self._users})

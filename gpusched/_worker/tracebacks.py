@@ -2,15 +2,16 @@
 
 import traceback
 
+from gpusched._model.installed import PACKAGE_FOLDER
 from gpusched._model.text import shorten
-from gpusched._worker.modules import PACKAGE_FOLDER, is_library_file
+from gpusched._worker.modules import is_library_file
 
 _LIMIT = 64_000
 _PLUMBING = (PACKAGE_FOLDER, "<frozen importlib", "<frozen runpy")
 
 
 def users_traceback(error: BaseException) -> str:
-    """Without gpusched's frames, unless the error has no others: then it is gpusched's own."""
+    """Formats a traceback without gpusched's frames, unless the error is gpusched's own."""
     report = traceback.TracebackException.from_exception(error)
     users = [frame for frame in report.stack if not frame.filename.startswith(_PLUMBING)]
     if isinstance(error, SyntaxError) or not all(is_library_file(f.filename) for f in users):

@@ -46,7 +46,7 @@ class Silences:
         self._nodes: dict[str, _Silence] = {}
 
     def observe(self, beats: Mapping[str, Beat], passed: float) -> None:
-        """After a round in which the observer could both read and write the storage."""
+        """Takes in the leases of a round in which the storage could be read and written."""
         for node in self._nodes.keys() | beats.keys():
             silence = self._nodes.get(node)
             if silence is None or silence.last != beats.get(node):
@@ -56,7 +56,7 @@ class Silences:
                 silence.seconds += min(passed, longest)
 
     def start_over(self) -> None:
-        """The storage was out of reach, and may have been for everyone."""
+        """Resets all silences, since the storage may have been out of reach for everyone."""
         for silence in self._nodes.values():
             silence.seconds = 0.0
 
@@ -72,7 +72,7 @@ class Silences:
 
 
 class Lease:
-    """Beats from a thread of its own, so that a slow sampler cannot make the run look dead."""
+    """Renews the lease in a thread of its own, so that a slow sampler cannot delay it."""
 
     def __init__(
         self, study: optuna.Study, retrying: RetryingStorage, node: str, seconds: float
@@ -108,14 +108,14 @@ class Lease:
             return self._silences.has_expired(node, latest) or processes.process_is_dead(latest)
 
     def dead_among(self, nodes: set[str]) -> set[str]:
-        """The storage is asked only about those that were silent when it was last read."""
+        """Returns the dead nodes. It reads the storage only if one of them is overdue."""
         with self._judging:
             silent = {node for node in nodes if self._silences.is_overdue(node)}
         beats = self.beats() if silent else {}
         return {node for node in silent if self.is_dead(node, beats.get(node))}
 
     def revoke(self, node: str) -> None:
-        """Spares later nodes the wait, and tells the node of its loss if it comes back."""
+        """Ends a node's lease, so that no other waits for it. The node sees that if it returns."""
         self._write(system_attrs.LEASE + node, None)
 
     # ---- turns ----
@@ -145,7 +145,7 @@ class Lease:
             self.set_announced(False)
 
     def announce(self) -> list[str]:
-        """The others that are taking a turn. Any that comes later will see this one's."""
+        """Announces this node's turn, and returns the other nodes that are taking one."""
         self.set_announced(True)
         return self.rivals()
 
@@ -193,7 +193,7 @@ class Lease:
             self._silences.observe(beats, passed)
 
     def _keep(self) -> None:
-        """Calls are not retried: the next beat is the retry."""
+        """Renews the lease until the run ends. A failed call is left to the next round."""
         key, last = system_attrs.LEASE + self.node, time.monotonic()
         while not self._leaving.wait(self._seconds / BEATS_PER_LEASE):
             try:
@@ -238,7 +238,7 @@ class Heartbeat:
                 optuna.storages.fail_stale_trials(self._study)
 
     def leave_leased_trials_alone(self) -> None:
-        """A heartbeat is late after every outage of the database, but a lease outlasts one."""
+        """Keeps Optuna from failing a node's trials whose heartbeats an outage has delayed."""
         storage: Any = compat.storage_of(self._study)
         if self._enabled:
             stale = getattr(storage, compat.STALE_TRIALS_METHOD)

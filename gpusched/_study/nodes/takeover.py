@@ -1,4 +1,4 @@
-"""Brings a trial that another run began its checkpoint."""
+"""Fetches the checkpoint of a trial that this run takes over from another."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -32,7 +32,7 @@ class Takeover(Hook):
         self._recorder, self._predecessors, self._open_packed = recorder, predecessors, open_packed
 
     async def before_attempt(self, attempt: Attempt) -> None:
-        """A copy, not a link: a node that only seemed dead may still write to its own."""
+        """Copies the checkpoint. A link is unsafe: a node that seemed dead may still write."""
         recorder, number = self._recorder, attempt.number
         origin = recorder.summary.trials[recorder.summary.origin_of(number)]
         target = recorder.folder.checkpoint(origin.number)
@@ -58,7 +58,7 @@ def _fetch(
     open_packed: OpenPacked | None,
     recorder: Recorder,
 ) -> None:
-    """The latest that has one: a node may have died before it had fetched its own."""
+    """Fetches the checkpoint of the latest predecessor that has one."""
     for old in predecessors:
         folders = _folders_of(old, recorder.folder)
         if source := next(filter(checkpoints.fingerprint, folders), None):

@@ -63,7 +63,7 @@ def _exact(value: object) -> Line:
 
 
 class LineMaker:
-    """For one file, from its start or from where it ends. The study's id there is 0."""
+    """Makes the lines of one journal file, in which the study's id is 0."""
 
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
@@ -132,7 +132,7 @@ def attr_field(op: int) -> str:
 
 
 def _labels(distribution: Any) -> list[Any]:
-    """Numbered where they look alike, as lambdas do: the journal finds a choice by its value."""
+    """Names the choices, and numbers those that look alike: the journal finds one by its name."""
     looks = as_json(distribution.choices)
     return [look if looks.count(look) == 1 else f"{look} #{i}" for i, look in enumerate(looks)]
 

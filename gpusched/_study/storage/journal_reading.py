@@ -126,7 +126,7 @@ def _make_exact(line: Line, choices: dict[str, Any], secrets: Secrets) -> None:
 
 
 def _folded(lines: list[Line]) -> list[Line]:
-    """With each trial's content in its first line: Optuna copies the trial for every later one."""
+    """Folds each trial's content into its first line, since Optuna copies it for each later one."""
     kept, unfinished, count = [], dict[int, Line](), 0
     for line in lines:
         op, first = line["op_code"], unfinished.get(line.get("trial_id", -1))
@@ -151,7 +151,7 @@ def _folded(lines: list[Line]) -> list[Line]:
 
 
 def trial_in(line: Line) -> FrozenTrial:
-    """The one that the line creates."""
+    """Returns the trial that the line creates."""
     study = line_of(Op.CREATE_STUDY, study_name="", directions=[])
     return JournalStorage(_Lines([study, line])).get_trial(0)
 
@@ -174,7 +174,7 @@ def apply_line(line: Line, storage: BaseStorage, target: int) -> None:
 
 @lru_cache(maxsize=1)
 def _read_cached(path: Path, version: object) -> Mirrored:
-    """A script that is catching up asks once for each of its `optimize` calls."""
+    """Caches the mirror, since a resumed script reads it at each of its `optimize` calls."""
     return read_mirror(path, known_secrets())
 
 

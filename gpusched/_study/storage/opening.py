@@ -35,7 +35,7 @@ class _JournalLock(JournalFileSymlinkLock):
         super().__init__(self._journal)
 
     def acquire(self) -> bool:
-        """Optuna would append to a line that a dying node has torn, and never read on from it."""
+        """Takes the lock, and mends a line that a dying node has torn: Optuna would not."""
         super().acquire()
         with suppress(OSError), open(self._journal, "r+b") as file:
             mend_last_line(file)
@@ -64,7 +64,7 @@ def open_storage(place: str) -> BaseStorage:
 
 
 def despite_races(open_database: Callable[[], T]) -> T:
-    """Optuna looks for its tables and then makes them, so all nodes but one may fail at first."""
+    """Opens a database, and tries again if another node was making its tables meanwhile."""
     for _ in range(_TRIES - 1):
         try:
             return open_database()

@@ -77,7 +77,7 @@ def is_private(storage: object) -> bool:
 
 
 def storage_url(storage: object) -> str | None:
-    """With its password."""
+    """Returns a database's URL, with its password."""
     url: str | None = getattr(compat.backend_of(storage), "url", None)
     return url
 
@@ -91,7 +91,7 @@ def storage_label(storage: object) -> str | None:
 
 
 def _root(error: BaseException) -> BaseException:
-    """Optuna and SQLAlchemy both wrap the driver's error."""
+    """Returns the driver's own error, which Optuna and SQLAlchemy both wrap."""
     while error.__cause__ is not None:
         error = error.__cause__
     return error
@@ -123,7 +123,7 @@ class RetryingStorage:
         self._giving_up.set()
 
     def wait(self, seconds: float, reason: str) -> None:
-        """For something other than the storage itself, which is given up after a short while."""
+        """Sleeps for a caller that waits for another node. Raises soon after `give_up`."""
         if not self._giving_up.is_set():
             self._giving_up.wait(seconds)
         elif time.monotonic() < self._last_chance:

@@ -52,7 +52,7 @@ _STACKS_LIMIT = 16_000
 
 
 def torchrun_variables(rank: int, size: int, run_id: str) -> dict[str, str]:
-    """All but MASTER_PORT, which every attempt has."""
+    """Returns the variables that torchrun sets, but for MASTER_PORT, which every attempt has."""
     return {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
@@ -102,13 +102,13 @@ class Rank:
     stacks: int  # the descriptor for its threads' stacks
 
     def share_pruning(self, trial: Trial) -> None:
-        """Asked by each rank for itself, the pruner could change its mind in between."""
+        """Gives all ranks the pruner's answer to rank 0, since it could change between asks."""
         ask, answers = trial.ask_pruner, self.answers
         trial.ask_pruner = answers.next if self.index else lambda: answers.add(ask())
 
 
 def run_started_rank(study: object, objective: Objective, address: str) -> int:
-    """In a rank that the objective has started by running the script again. The exit status.
+    """Runs the objective in a rank that has run the script again. Returns the exit status.
 
     It tells of its own failure or pruning, of which rank 0 would see only a broken connection.
     """

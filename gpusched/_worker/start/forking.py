@@ -33,7 +33,7 @@ _replaced: list[object] = []  # collecting a stream or a connection would close 
 
 
 def cuda_has_started() -> bool:
-    """Asks the driver, since cuInit alone fixes the visible GPUs and leaves no other trace."""
+    """Asks the driver whether CUDA has started, since `cuInit` leaves no other trace."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
     except OSError:
@@ -109,14 +109,14 @@ def _flush(files: list[Any]) -> None:
 
 
 def _database_engines() -> list[Any]:
-    """SQLAlchemy's, but for those whose whole database lives in the connection."""
+    """Finds SQLAlchemy's engines, except those whose database lives in the connection."""
     kind = getattr(sys.modules.get("sqlalchemy.engine.base"), "Engine", None)
     engines: Any = (value for value in (gc.get_objects() if kind else ()) if type(value) is kind)
     return [engine for engine in engines if engine.url.database not in (None, "", ":memory:")]
 
 
 def _become_multiprocessing_child() -> None:
-    """As its own children do: the script's workers are not ours, and proxies reconnect."""
+    """Resets `multiprocessing` as its own children do, so the script's workers are left alone."""
     if util := sys.modules.get("multiprocessing.util"):
         vars(sys.modules["multiprocessing.process"])["_children"] = set()
         util._finalizer_registry.clear()
@@ -165,7 +165,7 @@ class InheritedState:
             engine.dispose(close=False)  # trials must not share the script's connections
 
     def before_forking(self) -> None:
-        """Again after each import, which may have added exit hooks."""
+        """Drops exit hooks and freezes the heap. Call it again after each import."""
         atexit._clear()
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
             finalizer.atexit = False
@@ -195,7 +195,7 @@ class InheritedState:
 
 
 def _use_own_streams() -> None:
-    """Unbuffered, so that a crash loses nothing. A tee of the user's own stays in place."""
+    """Makes the output unbuffered, so that a crash loses nothing. A user's own tee stays."""
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         with suppress(Exception):
             getattr(sys, f"__{name}__").reconfigure(line_buffering=True)
@@ -208,7 +208,7 @@ def _use_own_streams() -> None:
 
 
 def _forget_progress_bars() -> None:
-    """tqdm's lock works across forks: a trial killed while it held it would hang the others."""
+    """Replaces tqdm's lock, which forks share: a killed trial could hold it for ever."""
     if bars := sys.modules.get("tqdm.std"):
         bars.TqdmDefaultWriteLock.mp_lock = None
         classes = [bars.tqdm]

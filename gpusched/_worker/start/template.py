@@ -64,7 +64,7 @@ class Template:
         self._children = process_tree.Children()
 
     def _scheduler_lives(self) -> bool:
-        """The pipe alone cannot tell: a child that the user's script forked may hold it open."""
+        """Checks the scheduler's process, since a fork of the script may hold its pipe open."""
         return start_time(self._scheduler) == self._scheduler_started
 
     def _next_order(self) -> Message:
