@@ -65,6 +65,7 @@ def test_a_child_loads_only_the_table_and_still_runs_its_own_sitecustomize(lab):
     in_trial = set(printed_by_child(lab, sys.executable, "-c", MODULES).split())
     assert "marker" in in_trial
     ours = {"gpusched", "gpusched._worker", "gpusched._worker.patches"}
+    ours |= {"gpusched._model", "gpusched._model.installed"}
     ours |= {"gpusched._worker.patches.table", "gpusched._worker.sources"}
     assert in_trial - plain - {"__future__", "_socket"} == ours
 
