@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import venv
+from importlib.util import find_spec
 
 import pytest
 from lab import ROOT
@@ -42,7 +43,8 @@ def printed_by_child(lab, *command, env=None):
 
 
 def test_each_row_names_a_function():
-    for row in {row for group in PATCHES.values() for row in group.values()}:
+    groups = [rows for name, rows in PATCHES.items() if name != "hydra" or find_spec("hydra")]
+    for row in {row for group in groups for row in group.values()}:
         module, _, function = row.partition(":")
         assert callable(getattr(importlib.import_module(f"gpusched.{module}"), function))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from gpusched._api.folders import whole
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._record.atomic import write_atomically
@@ -53,6 +54,7 @@ class JobSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     trials_before: int = 0
     rerun_failed: bool = False
     warnings: tuple[str, ...] = ()  # the submitter's, for each node to record
+    accepted: dict[str, str] = {}  # the `edited_files` at the time of the submission
 
 
 def spec_text(spec: JobSpec) -> str:
@@ -85,7 +87,16 @@ def study_files(typed: Invocation) -> dict[str, str]:
         names = list(named_in(typed.args[typed.args.index("--") + 1 :]))
     else:
         names = module_files(typed.module) if typed.module else [str(typed.script)]
-    return {name: whole[:_DIGITS] for name, whole in digests(names).items()}
+    return {name: full[:_DIGITS] for name, full in digests(names).items()}
+
+
+def edited_files(folder: RunFolder) -> dict[str, str]:
+    """The present digests of the files that differ from those that the nodes' trials ran last."""
+    if not (nodes := whole(folder)).has_log():
+        return {}
+    run = nodes.summary()
+    now = digests(run.sources.keys() - run.inputs)
+    return {path: digest for path, digest in now.items() if digest != run.digest_of(path)}
 
 
 def check_versions(spec: JobSpec) -> None:

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from gpusched._features.slurm.job_files import JobSpec
+from gpusched._features.slurm.job_files import JobSpec, edited_files
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._model.settings import BUDGET, StudyFlags
@@ -35,12 +35,23 @@ def node_session(
     _occupy_folder(node, session.study_flags)
     session.resume_if_begun(node)
     session.flags["rerun_failed"] = rerun_failed and session.settings.resume
-    session.flags["accept_changes"] = True  # The submitter has checked the code.
+    _refuse_later_edits(node, spec)
+    session.flags["accept_changes"] = True  # The submitter has checked those before.
     session.changed_budget = set(BUDGET)  # the spec has the latest
     session.shares_budget, session.on_call = True, share_trials
     for text in spec.warnings:
         session.warn(text)
     return session
+
+
+def _refuse_later_edits(node: RunFolder, spec: JobSpec) -> None:
+    """A job may start hours after the others, and must run the code that they have run."""
+    for path, digest in edited_files(node).items():
+        if digest != spec.accepted.get(path):
+            raise SetupError(
+                f"{os.path.relpath(path)} was edited after other trials had run it. Undo the edit "
+                "and resume. To rank trials of both versions together, add --accept-changes."
+            )
 
 
 def _occupy_folder(node: RunFolder, flags: StudyFlags) -> None:

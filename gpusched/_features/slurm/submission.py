@@ -249,6 +249,7 @@ class _Submission:
             before,
             self._rerun_failed,
             hide(tuple(self._warnings)),
+            job_files.edited_files(folder),
         )
 
     def _choose_study(self, folder: RunFolder) -> None:

@@ -199,6 +199,20 @@ def test_jobs_run_a_script_as_one_machine_would(lab):
     assert not (lab.path / "another-study.journal").exists()
 
 
+@pytest.mark.slow
+def test_a_job_that_starts_late_does_not_run_an_edited_module(lab):
+    lab.write("SCORE = 1", "model.py", prelude="")
+    lab.write("import model\n\ndef objective(trial):\n    return model.SCORE")
+    (lab.path / "run").mkdir()
+    (lab.path / "run/study.journal").touch()
+    options = ["--slurm-nodes", 2, "--cpu-slots", 1, "--trials", 1, "--dir", "run"]
+    script = lab.cli("run", "study.py", *options, "--slurm-print").out
+    run_as_job(lab, script, 0).finish()
+    lab.write("SCORE = 22", "model.py", prelude="")
+    run_as_job(lab, script, 1).process.wait()
+    assert "model.py was edited" in status(lab)["nodes"][1]["message"]
+
+
 def test_a_job_without_cgroups_keeps_to_what_it_was_given(lab):
     gpus = lab.machine(4)
     source = "def objective(trial):\n    meet(trial, 2)\n    return 0"
