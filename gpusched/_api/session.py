@@ -24,7 +24,7 @@ from gpusched._record import script_state
 from gpusched._record.folder import RunFolder, new_folder
 from gpusched._record.recorder import Recorder
 from gpusched._record.summary import RunSummary
-from gpusched._record.trial_summary import UNFINISHED_CAUSES, TrialSummary
+from gpusched._record.trial_summary import TrialSummary, count_failures
 from gpusched._study import compat
 from gpusched._views.console import say
 from gpusched._worker.modules import is_library_file
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from gpusched._api.file_backup import FileBackup
 
 AUTO_NAME = "no-name-"
-_NOT_THE_TRIALS_FAULT = (*UNFINISHED_CAUSES, "killed")
 _MOST_REFUSALS = 20  # after which the script is in a loop that catches even SystemExit
 
 
@@ -177,11 +176,10 @@ class Session:
             recorder.write(self._unrecorded.pop(0))
 
     def most_failed(self, trials: list[TrialSummary]) -> str | None:
-        """Says so if most trials have failed. An exception listed in `catch` is no failure."""
-        own = [t for t in trials if t.replaced_by is None and t.cause not in _NOT_THE_TRIALS_FAULT]
-        failed = sum(t.state == "FAIL" and not (t.outcome and t.outcome.caught) for t in own)
-        if failed > len(own) * self.tolerated_failures:
-            return f"{failed} of {counted(len(own), 'trial')} failed."
+        """Says so if more trials have failed than are tolerated."""
+        failed, total = count_failures(trials)
+        if failed > total * self.tolerated_failures:
+            return f"{failed} of {counted(total, 'trial')} failed."
         return None
 
     def kept_budget(self, settings: Settings) -> tuple[str, ...]:

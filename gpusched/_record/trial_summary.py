@@ -126,6 +126,13 @@ class TrialSummary(Struct):
                 self.feasible = event.feasible
 
 
+def count_failures(trials: Iterable[TrialSummary]) -> tuple[int, int]:
+    """Counts the failed trials, and all that count. An exception in `catch` is no failure."""
+    not_their_fault = *UNFINISHED_CAUSES, "killed"
+    own = [t for t in trials if t.replaced_by is None and t.cause not in not_their_fault]
+    return sum(t.state == "FAIL" and not (t.outcome and t.outcome.caught) for t in own), len(own)
+
+
 def without_numbers(text: str) -> str:
     return re.sub(r"0x[0-9a-f]+|-?\d+(\.\d+)?(e[+-]?\d+)?", "#", text)
 

@@ -50,6 +50,8 @@ class BestWatcher(Hook):
     def _look(self) -> None:
         """Reads the best trials, in the study's thread. Raises whatever the storage does."""
         run = self._recorder.summary
+        if run.is_confirmation:  # its study is a copy of the search's, whose best is known
+            return
         if why := run.waiting.get("storage"):
             raise ConnectionError(why)  # rather than wait for it once more
         found = [

@@ -12,6 +12,7 @@ from gpusched._model.settings import Settings
 from gpusched._record.folder import RunFolder
 from gpusched._record.shared_folder import node_summary
 from gpusched._record.summary import RunSummary
+from gpusched._record.trial_summary import count_failures
 from gpusched._views import lines
 from gpusched._views.console import say
 from gpusched._views.feed import EventFeed
@@ -87,7 +88,7 @@ def show_and_watch(states: NodeStates) -> None:
 def watch_nodes(
     states: NodeStates, stream: TextIO, settings: Settings, known: Sequence[NodeState] = ()
 ) -> int:
-    """Until no node runs or is queued. Returns the exit status that the run deserves."""
+    """Follows the run until no node runs or is queued, and returns its exit status."""
     folder = states.folder
     feed = EventFeed(folder)
     feed.views = [
@@ -118,7 +119,7 @@ def watch_nodes(
     state = state_of_all(run, False, nodes)
     next_steps = [] if settings.quiet else lines.next_steps(run, folder)
     say([*outcome_lines(run, folder, state), *next_steps], stream)
-    return _exit_status(run, state.name, {node.state for node in nodes})
+    return exit_status(run, state.name, {node.state for node in nodes})
 
 
 class _NodeLines(PlainLines):
@@ -138,17 +139,19 @@ def _node_line(event: ev.RunStarted | ev.RunEnded) -> str:
 
 
 def _is_untold(node: NodeState, run: RunSummary) -> bool:
+    """Whether a node's state has a message that no event of its log has printed."""
     ended = logged.ended if (logged := node_summary(run, node.name)) else None
     return node.state in _NOT_IN_EVENTS and node.message not in ("", ended and ended.message)
 
 
-def _exit_status(run: RunSummary, state: str, states: set[str]) -> int:
+def exit_status(run: RunSummary, state: str, states: set[str]) -> int:
     ended = run.calls[-1].ended if run.calls else None
     if states <= {"unable", "cancelled", "unknown"}:
         return 2 if "unable" in states else 128 + signal.SIGTERM
     if state == "finished":
         all_failed = run.trials and all(trial.state == "FAIL" for trial in run.trials.values())
-        return int(bool(all_failed) or "finished" not in states)
+        failed, total = count_failures(run.trials.values())
+        return int(bool(all_failed) or failed > total / 2 or "finished" not in states)
     if state == "interrupted" and ended and "interrupted" in states:
         return 128 + ended.signal if ended.signal else 0
     return 1

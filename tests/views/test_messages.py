@@ -12,6 +12,7 @@ from gpusched._record.folder import RunFolder
 from gpusched._record.summary import summarize
 from gpusched._views.edges import edge_notes
 from gpusched._views.feed import LiveSummary
+from gpusched._views.nodes import exit_status
 from gpusched._views.panel import make_panel
 from gpusched._views.plain_lines import OwnLines
 from gpusched._views.wording import with_cell_names, with_keywords
@@ -88,6 +89,13 @@ def test_many_errors_from_one_line_hide_no_other_bug_and_stay_with_their_call(tm
     assert "\n2 trials [exception]: ValueError: bad shape" in summary
     assert "\n  Trial 13: ValueError: no data\n" in summary and "x1b" not in said
     assert ": 1 complete, after 14 trials of earlier calls." in later and "Error" not in later
+
+
+@pytest.mark.parametrize(("failures", "status"), [(1, 0), (2, 1)])
+def test_who_follows_a_clusters_run_exits_with_1_if_most_trials_failed(failures, status):
+    outcomes = [raised("KeyError", 1)] * failures + [complete()]
+    events = [event for pair in enumerate(outcomes) for event in trial(*pair)]
+    assert exit_status(summarize([start(), *events, END]), "finished", {"finished"}) == status
 
 
 def test_a_pruned_trial_has_its_last_value(tmp_path):

@@ -272,7 +272,9 @@ def test_what_cannot_be_repeated_is_refused(lab):
     lab.cli("queue", "-", *SLOTS, stdin="true\n")
     assert "a list of jobs" in refusal()
     lab.write(
-        "method: grid\ncommand: ['true']\nparameters: {x: {values: [1]}}", "s.yaml", prelude=""
+        "method: grid\ncommand: ['true', '${args}']\nparameters: {x: {values: [1]}}",
+        "s.yaml",
+        prelude="",
     )
     lab.cli("sweep", "--space", "s.yaml", *SLOTS)
     assert "without a metric" in refusal()

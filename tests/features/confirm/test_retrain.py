@@ -52,6 +52,7 @@ def test_it_trains_the_best_or_the_confirmed_winner_and_changes_nothing(lab):
     assert "[I " not in job.err  # Optuna's line about the copy of the study
     assert "trial 0, the best of the search" in job.err and "Value: 5.00" in job.out
     assert (folder / "written-files/files/model.txt").read_text() == "x=5 epochs=30"
+    assert "BestElsewhere" not in (folder.parents[1] / "events.jsonl").read_text()
 
     lab.cli("confirm", "--seeds", 2, "--cpu-slots", 2)
     job = lab.cli("retrain", "--seeds", 2)
@@ -152,7 +153,8 @@ def test_confirm_stops_once_two_repeats_show_a_fixed_seed(lab, body, repeats):
     lab.run(source, "--cpu-slots", 1, "--sampler", "grid")
     result = json.loads(lab.cli("confirm", "--seeds", 4, "--json").out)
     assert (result["state"], result["verdict"]) == ("finished", "fixed seed")
-    assert len(list(lab.folder.glob("confirm/trials/*"))) == repeats
+    assert sum(len(row["values"]) for row in result["ranking"]) == repeats
+    assert len(list(lab.folder.glob("confirm/trials/*"))) <= repeats + 1  # one may be cut short
 
 
 @pytest.mark.slow
