@@ -13,8 +13,8 @@ from pathlib import Path
 
 from gpusched._features.files.sharing.writes import Writer
 
-# For a program to open a file, add a line and close it. The second holds once one has taken longer.
-_WRITE_SECONDS, _SHORT_WRITE_SECONDS = 0.5, 0.02
+# For a program to open a file, add a line and close it. The second holds while they take longer.
+_WRITE_SECONDS, _SHORT_WRITE_SECONDS = 1.0, 0.02
 _NUMBER_FIELD = re.compile(rb"(^|[\s,;:=])[-+]?\d[\d.e+-]*($|[\s,;}])")
 _LONGEST_HEADER = 2**16
 
@@ -94,6 +94,7 @@ class Appends:
                 self._slow.add(path)
                 return not self._is_in_use(path)
             time.sleep(0.001)
+        self._slow.discard(path)
         if path in self.inherited and _size(path) > part.due:
             part.writers.add(None)
         return True
