@@ -28,7 +28,7 @@ OPTIONAL = ["cmaes", "scipy", "joblib", "psycopg2-binary"]
 PLAIN = "not frameworks and not cluster and not gpu"
 IN_PARALLEL = ["-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"]
 BENCHMARKS = [
-    *["speed", "scale", "state", "commands", "child_python", "views", "nodes"],
+    *["speed", "scale", "state", "commands", "users_code", "views", "nodes"],
     *["packing_simulated", "packing_stand_in", "packing_decision"],
     *["elastic_simulated", "elastic_stand_in", "files", "early_stop_torch"],
 ]
