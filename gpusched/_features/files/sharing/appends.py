@@ -9,6 +9,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 
 from gpusched._features.files.sharing.writes import Writer
@@ -27,6 +28,10 @@ class Part:
     writers: set[Writer | None]  # None stands for the script
     announced: float = 0.0  # when its last write was about to happen
     due: int = 0  # the least size of the file after that write
+
+
+def _is_accepted(part: Part) -> bool:
+    return all(writer is None or writer.is_accepted for writer in part.writers)
 
 
 def is_open_for_writing(path: str) -> bool:
@@ -93,7 +98,7 @@ class Appends:
             if time.monotonic() > part.announced + self._patience(path):
                 self._slow.add(path)
                 return not self._is_in_use(path)
-            time.sleep(0.001)
+            time.sleep((time.monotonic() - part.announced) / 10)
         self._slow.discard(path)
         if path in self.inherited and _size(path) > part.due:
             part.writers.add(None)
@@ -117,8 +122,7 @@ class Appends:
     def forget_accepted(self) -> None:
         with self._lock:
             for path, parts in [*self._parts.items()]:
-                while parts and all(w is None or w.is_accepted for w in parts[0].writers):
-                    del parts[0]
+                parts[:] = dropwhile(_is_accepted, parts)
                 if not parts:
                     del self._parts[path]
 
@@ -159,40 +163,46 @@ class Appends:
     def _cut(self, path: str, parts: list[Part], discarded: set[Writer], keep_in: Path) -> bool:
         """Returns whether nothing of theirs is left."""
         can_cut = self._is_finished(path, parts[-1]) and _size(path) >= parts[-1].start
-        size, is_clean = _size(path), True
-        for index, part in reversed([*enumerate(parts)]):
-            later = parts[index + 1 :]
-            end = later[0].start if later else size
+        size, is_clean, spans, count = _size(path), True, [], 0
+        for part, end in zip(parts, [*(each.start for each in parts[1:]), size], strict=True):
+            start, part.start, part.due = part.start, part.start - count, part.due - count
             if part.writers <= discarded and can_cut:
                 # Others have left the header out, since it was there.
-                start = part.start or (len(_header(path, 0)) if end < size else 0)
-                count = _remove_bytes(path, start, end, keep_in)
-                size -= count
-                for each in later:
-                    each.start, each.due = each.start - count, each.due - count
-                parts[index] = Part(part.start, {None})
+                start = min(end, start or (len(_header(path, 0)) if end < size else 0))
+                spans.append((start, end))
+                count += end - start
+                part.writers, part.due = {None}, 0
             elif part.writers & discarded:
-                is_clean &= end <= part.start
+                is_clean &= end <= start
                 part.writers = part.writers - discarded | {None}
+        if count:
+            _remove_spans(path, spans, keep_in)
         if path in self.inherited and can_cut:
             with suppress(OSError):  # the script may have closed it
                 if os.readlink(f"/proc/self/fd/{self.inherited[path]}") == path:
                     os.lseek(self.inherited[path], 0, os.SEEK_END)  # all trials share this offset
         is_theirs = any(path in w.writes and w.writes[path].before is None for w in discarded)
-        if is_theirs and can_cut and not size and all(part.writers == {None} for part in parts):
+        if (
+            is_theirs
+            and can_cut
+            and count == size
+            and all(part.writers == {None} for part in parts)
+        ):
             Path(path).unlink(missing_ok=True)
             parts.clear()
         return is_clean
 
 
-def _remove_bytes(path: str, start: int, end: int, keep_in: Path) -> int:
-    if start >= end:
-        return 0
+def _remove_spans(path: str, spans: list[tuple[int, int]], keep_in: Path) -> None:
+    """In place, since others hold the file open. The spans are in order."""
     with open(path, "r+b") as file, keep_in.open("ab") as kept:
-        file.seek(start)
-        kept.write(file.read(end - start))
-        rest = file.read()
-        file.seek(start)
+        position = file.seek(spans[0][0])
+        rest = bytearray()
+        for start, end in spans:
+            rest += file.read(start - position)
+            kept.write(file.read(end - start))
+            position = end
+        rest += file.read()
+        file.seek(spans[0][0])
         file.write(rest)
         file.truncate()
-    return end - start
