@@ -2,6 +2,7 @@
 
 import atexit
 import fcntl
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import IO
 
 from gpusched._model.errors import SetupError
+from gpusched._record.atomic import write_atomically
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._tracing import attaching
-from gpusched._tracing.restoring import restore
+from gpusched._tracing.restoring import keep_regenerated, restore
 from gpusched._tracing.saving import LOCK, PAUSED, UNREADABLE, Saving
 from gpusched._views.console import say
 from gpusched._views.lines import show_path
@@ -40,6 +42,12 @@ def storage_files(runs: Iterable[RunSummary]) -> list[str]:
     return sorted(paths)
 
 
+def _listed(paths: Sequence[str]) -> str:
+    rest = len(paths) - _MOST_NAMED
+    names = ", ".join(show_path(Path(path)) for path in paths[:_MOST_NAMED])
+    return names + f" and {rest:,} more" * (rest > 0)
+
+
 class FileBackup:
     """Between `start` and `stop`, a file is saved before it is removed or overwritten.
 
@@ -49,8 +57,10 @@ class FileBackup:
 
     def __init__(self, folder: RunFolder, runs: Sequence[RunSummary]) -> None:
         self._runs, self._run_folder = runs, folder.path.resolve()
+        self._began = min(run.header.time for run in runs if run.header)
         self._home = self._run_folder / ".resume-backup"
         self._backup = self._home / os.urandom(6).hex()
+        self._displaced = self._run_folder / "displaced-files"
         self._paused = self._backup / PAUSED
         self._pid, self._restored = os.getpid(), dict[str, None]()
         self._lock: IO[str] | None = None
@@ -77,7 +87,7 @@ class FileBackup:
             )
         self._paused.touch()
         try:
-            self._put_back(self._backup, goes_on=True)
+            self._put_back_all_but_setup()
         except OSError as error:
             self._paused.unlink(missing_ok=True)
             raise SetupError(
@@ -85,6 +95,23 @@ class FileBackup:
                 f"to optimize, and that cannot be undone while it runs: {error.strerror}. It is "
                 "put back now. Close the file before that call, or give it a new name each time."
             ) from None
+
+    def _put_back_all_but_setup(self) -> None:
+        """A file is from the setup if it is older than the search, or as a resume has left it."""
+        listed, displaced = self._home / "setup-files.json", self._displaced / self._backup.name
+        times = json.loads(listed.read_bytes()) if listed.exists() else {}
+        setup = keep_regenerated(
+            str(self._backup),
+            lambda path, time: time < self._began * 1e9 or time == times.get(path),
+            str(displaced),
+        )
+        self._put_back(self._backup, goes_on=True)
+        if setup:
+            times |= {path: os.stat(path).st_mtime_ns for path in setup}
+            write_atomically(listed, json.dumps(times).encode())
+        if new := [path for path, is_new in setup.items() if is_new]:
+            earlier = f"What it had written before is in {show_path(displaced)}."
+            say([f"The script has written {_listed(new)} anew. {earlier}"])
 
     def restore_storages(self) -> None:
         """Before the script opens one, which would otherwise be made anew."""
@@ -105,10 +132,8 @@ class FileBackup:
         shutil.rmtree(self._backup.rename(f"{self._backup}-emptied"), ignore_errors=True)
         self._lock.close()
         self._lock = self._detach = None
-        if names := [show_path(Path(path)) for path in self._restored]:
-            rest = len(names) - _MOST_NAMED
-            listed = ", ".join(names[:_MOST_NAMED]) + f" and {rest:,} more" * (rest > 0)
-            say([f"Put back what the script had removed or overwritten again: {listed}."])
+        if paths := [*self._restored]:
+            say([f"Put back what the script had removed or overwritten again: {_listed(paths)}."])
         self._restored.clear()
 
     def _take_turn(self) -> None:
@@ -133,7 +158,7 @@ class FileBackup:
                 f"A killed resume has left files of yours in {show_path(backup)}, and the run "
                 "folder has moved since. Copy them back to their places, and remove that folder."
             )
-        displaced = self._run_folder / "displaced-files" / backup.name
+        displaced = self._displaced / backup.name
         self._put_back(backup, displaced=str(displaced))
         shutil.rmtree(backup)
         if displaced.exists():
@@ -142,9 +167,8 @@ class FileBackup:
     def _attach(self) -> None:
         if self._has_listener:  # it cannot be removed, and has only been idle
             return
-        began = min(run.header.time for run in self._runs if run.header)
         needed = [str(self._home), str(self._run_folder / "events.jsonl")]
-        view = Saving(str(self._backup), needed, began, storage_files(self._runs))
+        view = Saving(str(self._backup), needed, self._began, storage_files(self._runs))
         try:
             attaching.trace(view)
             self._detach = attaching.detach

@@ -7,7 +7,7 @@ import gc
 import io
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from os.path import lexists
@@ -65,6 +65,27 @@ def restore(
             with suppress(FileNotFoundError):
                 os.unlink(copy)
     return restored
+
+
+def keep_regenerated(
+    backup: str, is_from_setup: Callable[[str, int], bool], displaced: str
+) -> dict[str, bool]:
+    """Moves a saved file to `displaced` if it holds only the script's setup, which is now another.
+
+    Trials must not read the old version of a config or a data set that the script has written anew.
+    `is_from_setup` gets a path and its saved version's time in nanoseconds. The result has each
+    such path, and whether its saved version was moved.
+    """
+    found = {}
+    for path in _saved_files(f"{backup}/{REPLACED}", "", ("/",)):
+        copy = f"{backup}/{REPLACED}{path}"
+        are_files = all(os.path.isfile(each) and not os.path.islink(each) for each in (path, copy))
+        if are_files and is_from_setup(path, os.stat(copy).st_mtime_ns):
+            found[path] = not (databases.is_database(copy) or _begins_with(copy, path))
+            if found[path]:
+                os.makedirs(os.path.dirname(displaced + path), exist_ok=True)
+                os.replace(copy, displaced + path)
+    return found
 
 
 def _saved_files(tree: str, folder: str, within: Sequence[str]) -> Iterator[str]:

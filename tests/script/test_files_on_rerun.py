@@ -197,6 +197,27 @@ def test_a_finished_runs_files_come_back_after_a_resume_was_killed_with_its_help
     assert (lab.path / "result").read_text() == "kept"
 
 
+@pytest.mark.slow
+def test_trials_read_what_the_script_has_written_anew_unless_trials_wrote_there(lab):
+    source = """
+    for name in ("setting", "table"):
+        Path(name).write_text(os.environ["SETTING"])
+
+    def objective(trial):
+        with open("table", "a") as table:
+            table.write(Path("setting").read_text())
+        return 0
+
+    optuna.create_study().optimize(objective, 1)
+    """
+    lab.run(source, "--cpu-slots", 1, env={"SETTING": "a"})
+    for setting in "abc":
+        lab.cli("resume", "--trials", "+1", env={"SETTING": setting})
+    assert (lab.path / "table").read_text() == "aaabc"
+    earlier = (lab.folder / "displaced-files").rglob("setting")
+    assert sorted(path.read_text() for path in earlier) == ["a", "b"]
+
+
 TWO_STAGES = """
 SCRIPT = os.getpid()
 
