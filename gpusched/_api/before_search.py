@@ -140,7 +140,7 @@ def chooses_gpus_itself(source: bytes, flags: dict[str, Any]) -> bool:
 
 
 _view: _GpuView | None = None
-_said: set[Notice] = set()
+_said: set[str] = set()
 
 
 def show_replayed_gpus(settings: Settings) -> None:
@@ -179,9 +179,9 @@ def leaving_script(search: "Search") -> Iterator[None]:
             _view.say_limit()
     elif _view and _view.cuda_started:
         shown = _view.count
-    notices = [each for each in _notices(settings, shown) if each not in _said]
+    notices = [each for each in _notices(settings, shown) if each.text not in _said]
     search.notices += notices
-    _said.update(notices)
+    _said.update(each.text for each in notices)
     # Scripts set `_n_gpu = 1` to do without DataParallel.
     may_widen = bool(_view and _view.count == 1)
     is_stale = settings.ddp or settings.cpu_slots or may_widen
