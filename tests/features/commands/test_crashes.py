@@ -69,6 +69,7 @@ IN_ANY_SHELL = [
     ("PY raises --check || true; PY works | tee log", 0),
     ("{ PY raises; PY works; } > log || true", 0),
     ("PY raises || true", 0),
+    (f's=t; {sys.executable} "$s.py" raises || true; echo $s', 0),
     ("(cd . && PY raises | tee log) || :", 0),
     ("f() { PY raises; }; f || true", 0),
     ("echo 'PY raises' > inner.sh; bash inner.sh || true", 0),

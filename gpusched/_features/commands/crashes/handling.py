@@ -32,9 +32,11 @@ def handling_in(script: str, program: str, arguments: Sequence[str]) -> Handling
 def _fit(command: Command, program: str, given: set[str]) -> int:
     """The number of the given words that a command has, or 0 if it cannot be the one that ran."""
     words = list(map(_bare, command.words))
-    if program not in words:
+    variables = (at for at, word in enumerate(command.words[:3]) if "$" in word)
+    place = words.index(program) if program in words else next(variables, None)
+    if place is None:
         return 0
-    typed = command.words[words.index(program) + 1 :]
+    typed = command.words[place + 1 :]
     has_others = any(_bare(word) not in given and not _EXPANDS.search(word) for word in typed)
     return 0 if has_others else len(given.intersection(words))
 
