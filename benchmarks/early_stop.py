@@ -1,20 +1,25 @@
 """How much sooner a search reaches a result with each pruner, replayed over real learning curves.
 
-python benchmarks/early_stop.py FOLDER [--seeds 100] [--folds] [--pruners given,val_loss,median,...]
+python benchmarks/early_stop.py FOLDER [--seeds 100] [--folds | --pruners given,val_loss,...]
 
 Each file of FOLDER is a CSV, gzipped or not, with one training a row and the columns step_1 to
 step_n. Lower is better. Rows are drawn at random by 4 workers, which each take one step in turn.
 The level is the median, over the seeds, of the best final value among 30 trainings. The speed-up
 is the steps of those 30, divided by the median steps until a search has completed a training at or
-below the level. Each pruner is the real one, in a real study. One that is slower than no pruner
-may never get there, so it is given up and shown as 1.00.
+below the level. A pruner that is slower than none may never get there, so it is given up and shown
+as 1.00.
 
-gpusched's rule has three columns. `given` is told the direction. `val_loss` and `unnamed` must find
-it, for a metric of that name and for one whose name says nothing, in a study that maximizes.
+Three columns call the functions that decide for `--early-stop`. `given` is told the direction.
+`val_loss` and `unnamed` must find it, for a metric of that name and for one whose name says
+nothing, in a study that maximizes. The other columns are pruners in a real study, which takes
+longer; `pruner` is gpusched's.
 
 With --folds, each training becomes 3-fold cross-validation. A fold is the training's curve, cut at
-a random length and scaled as an easier or harder fold is. The steps count on from fold to fold, so
-only the values show where one ends. The result is the mean of the folds' last values.
+a random length and scaled as an easier or harder fold is. The result is the mean of the folds' last
+values. A search has 30 such trainings, and is told the direction. The table gives the share of all
+steps that it took, and the share of searches that completed their best training. Under `joined`
+the trials report every value and count on from fold to fold, so only the values show where one
+ends. Under `means` they report the mean so far after each fold.
 """
 
 import argparse
@@ -23,12 +28,17 @@ import gzip
 import math
 import random
 import statistics
+from collections import deque
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import optuna
 
+from gpusched._features.early_stop.decision import decide
+from gpusched._features.early_stop.direction import find_direction
+from gpusched._features.early_stop.history import History, Point
 from gpusched._features.early_stop.pruner import EarlyStopPruner
 from gpusched._features.early_stop.rule import next_count
 
@@ -36,26 +46,59 @@ WORKERS, TRAININGS = 4, 30
 FOLD_SCALES = 1.0, 1.1, 0.9
 
 
-class Finding(EarlyStopPruner):
-    """The rule as `--early-stop NAME` applies it."""
+class Rule:
+    """One search under `--early-stop`. Without a name, it is told the direction."""
 
-    def __init__(self, name):
-        super().__init__()
-        self._metric_name = name
+    def __init__(self, name, _seed):
+        self.name, self.trials = name, []
+
+    def ask(self):
+        return History(len(self.trials))
+
+    def goes_on(self, trial, count, value, is_last):
+        if not trial.points:
+            self.trials.append(trial)
+        elif count < next_count(trial.points[-1].place) and not is_last:
+            return True
+        trial.add(Point(count, count, value))
+        if not is_last:
+            sign = find_direction(self.trials, -1, self.name) if self.name else 1
+            rivals = [other for other in self.trials if other is not trial]
+            trial.set_state(None, decide(trial, rivals, sign) is not None)
+        return not trial.is_stopped
+
+    def tell(self, trial, result):
+        trial.set_state(-result, False)
+
+
+class InStudy:
+    """One search in an Optuna study."""
+
+    def __init__(self, make_pruner, seed):
+        sampler, pruner = optuna.samplers.RandomSampler(), make_pruner()
+        self.study = optuna.create_study(study_name=str(seed), sampler=sampler, pruner=pruner)
+        self.ask, self.tell = self.study.ask, self.study.tell
+
+    def goes_on(self, trial, count, value, is_last):
+        trial.report(value, count)
+        if is_pruned := not is_last and trial.should_prune():
+            self.study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+        return not is_pruned
 
 
 class Training(NamedTuple):
-    values: list[float]
+    values: list[float | None]  # None for a step that reports nothing
     result: float
 
 
 PRUNERS = {
-    "given": partial(EarlyStopPruner, "minimize"),
-    "val_loss": partial(Finding, "val_loss"),
-    "unnamed": partial(Finding, "x"),
-    "median": optuna.pruners.MedianPruner,
-    "halving": optuna.pruners.SuccessiveHalvingPruner,
-    "hyperband": optuna.pruners.HyperbandPruner,
+    "given": partial(Rule, None),
+    "val_loss": partial(Rule, "val_loss"),
+    "unnamed": partial(Rule, "x"),
+    "pruner": partial(InStudy, partial(EarlyStopPruner, "minimize")),
+    "median": partial(InStudy, optuna.pruners.MedianPruner),
+    "halving": partial(InStudy, optuna.pruners.SuccessiveHalvingPruner),
+    "hyperband": partial(InStudy, optuna.pruners.HyperbandPruner),
 }
 
 
@@ -72,15 +115,19 @@ def final_value(curve):
 
 
 def cross_validated(trainings):
-    generator, made = random.Random(0), []
+    """The trainings by the name of each way to report their folds."""
+    generator, joined, means = random.Random(0), [], []
     for values, _ in trainings:
         lengths = [math.ceil(len(values) * generator.uniform(0.4, 1)) for _ in FOLD_SCALES]
         folds = [
             [scale * v for v in values[:n]] for scale, n in zip(FOLD_SCALES, lengths, strict=True)
         ]
-        joined = [value for fold in folds for value in fold]
-        made.append(Training(joined, statistics.fmean(map(final_value, folds))))
-    return made
+        so_far = [statistics.fmean(map(final_value, folds[: n + 1])) for n in range(len(folds))]
+        joined.append(Training([value for fold in folds for value in fold], so_far[-1]))
+        silent = [[None] * (length - 1) for length in lengths]
+        steps = [v for before, mean in zip(silent, so_far, strict=True) for v in (*before, mean)]
+        means.append(Training(steps, so_far[-1]))
+    return {"joined": joined, "means": means}
 
 
 def draws(curves, seed):
@@ -98,47 +145,50 @@ def baseline(curves, seeds):
     return level, statistics.median(sum(len(each.values) for each in search) for search in searches)
 
 
-def search(curves, level, pruner, seed):
-    """Yields, for each step of a search, whether it has reached the level."""
-    sampler, rows = optuna.samplers.RandomSampler(), draws(curves, seed)
-    sign, direction = (-1, "maximize") if isinstance(pruner, Finding) else (1, "minimize")
-    study = optuna.create_study(
-        study_name=str(seed), direction=direction, sampler=sampler, pruner=pruner
-    )
+def search(rows, study):
+    """Yields, for each step of a search, the result of the training that it completes, or None."""
 
     def worker():
-        while True:
-            trial, (curve, result), due = study.ask(), next(rows), 1
-            for count, value in enumerate(curve, 1):
-                trial.report(value, count)
-                if count == len(curve):
-                    study.tell(trial, sign * result)
-                    yield result <= level
+        for curve, result in rows:
+            trial, count = study.ask(), 0
+            for step, value in enumerate(curve, 1):
+                count, is_last = count + (value is not None), step == len(curve)
+                goes_on = value is None or study.goes_on(trial, count, value, is_last)
+                if is_last:
+                    study.tell(trial, result)
+                yield result if is_last else None
+                if not goes_on:
                     break
-                if count == due:  # a run asks its own rule no more often than this
-                    due = next_count(count) if isinstance(pruner, EarlyStopPruner) else count + 1
-                    if trial.should_prune():
-                        study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-                        yield False
-                        break
-                yield False
 
-    workers = [worker() for _ in range(WORKERS)]
-    while True:
-        yield from map(next, workers)
+    workers = deque(worker() for _ in range(WORKERS))
+    while workers:
+        for result in islice(current := workers.popleft(), 1):
+            workers.append(current)
+            yield result
 
 
-def speed_up(curves, make_pruner, seeds):
+def speed_up(curves, make_search, seeds):
     """The searches advance side by side, so that none runs beyond the median."""
     level, plain_steps = baseline(curves, seeds)
-    searches = [search(curves, level, make_pruner(), seed) for seed in seeds]
+    searches = [search(draws(curves, seed), make_search(seed)) for seed in seeds]
     needed, steps = [], 0
     while len(needed) <= len(seeds) // 2:
         if (steps := steps + 1) > plain_steps:
             return 1.0
-        searches = [each for each in searches if not next(each)]
+        searches = [each for each in searches if (got := next(each)) is None or got > level]
         needed += [steps] * (len(seeds) - len(searches) - len(needed))
     return plain_steps / statistics.median(needed + [math.inf] * len(searches))
+
+
+def cost_and_safety(curves, seeds):
+    """The share of all steps that the searches take, and of searches that complete their best."""
+    taken = total = kept = 0
+    for seed in seeds:
+        rows = list(islice(draws(curves, seed), TRAININGS))
+        steps = list(search(iter(rows), PRUNERS["given"](seed)))
+        taken, total = taken + len(steps), total + sum(len(row.values) for row in rows)
+        kept += min(row.result for row in rows) in steps
+    return taken / total, kept / len(seeds)
 
 
 def main():
@@ -147,7 +197,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=100)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--folds", action="store_true")
-    parser.add_argument("--pruners", default=",".join(PRUNERS))
+    parser.add_argument("--pruners", default="given,val_loss,unnamed")
     options = parser.parse_args()
     paths = sorted([*options.folder.glob("*.csv"), *options.folder.glob("*.csv.gz")])
     if not paths:
@@ -161,13 +211,22 @@ def main():
     def show(label, cells):
         print(f"{label:42}", *(f"{cell:>10}" for cell in cells), flush=True)
 
+    def figures(curves):
+        if not options.folds:
+            return [speed_up(curves, PRUNERS[name], seeds) for name in names]
+        ways = cross_validated(curves).values()
+        return [figure for way in ways for figure in cost_and_safety(way, seeds)]
+
+    summaries = {"Geometric mean": statistics.geometric_mean, "Worst": min}
+    if options.folds:
+        names = ["joined", "best kept", "means", "best kept"]
+        summaries = {"Mean": statistics.fmean}
     show("Curves", names)
     table = []
     for path in paths:
-        curves = cross_validated(read_curves(path)) if options.folds else read_curves(path)
-        table.append([speed_up(curves, PRUNERS[name], seeds) for name in names])
+        table.append(figures(read_curves(path)))
         show(path.name.split(".csv")[0], (f"{figure:.2f}" for figure in table[-1]))
-    for label, summary in [("Geometric mean", statistics.geometric_mean), ("Worst", min)]:
+    for label, summary in summaries.items():
         show(label, (f"{summary(column):.2f}" for column in zip(*table, strict=True)))
 
 

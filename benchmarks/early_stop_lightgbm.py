@@ -1,9 +1,10 @@
 """A real cross-validated search, with and without `early_stop=`: examples/lightgbm_folds.py.
 
-python benchmarks/early_stop_lightgbm.py [SEEDS] [METRIC]
+python benchmarks/early_stop_lightgbm.py [SEEDS]
 
-Both searches of a seed get the same random parameters, 4 trials at a time on the CPU. Rounds are
-counted in the trials' logs. The noise is the standard error of the best trial's mean over folds.
+All searches of a seed get the same random parameters, 4 trials at a time on the CPU. `cv_l2` is the
+mean so far after each fold, and `l2` is LightGBM's own line for each round. Rounds are counted in
+the trials' logs. The noise is the standard error of the best trial's mean over folds.
 """
 
 import statistics
@@ -46,9 +47,9 @@ def noise(trial):
 
 if __name__ == "__main__":
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    metric = sys.argv[2] if sys.argv[2:] else "l2"
-    print("seed  rounds  best loss  noise  | with early stopping: rounds  best loss")
+    print("seed  early_stop  rounds  best loss  noise")
     for seed in range(int(sys.argv[1]) if sys.argv[1:] else 3):
-        (rounds, best), (fewer, found) = search(seed, None), search(seed, metric)
-        plain = f"{seed:4} {rounds:7} {best.value:10.3f} {noise(best):6.3f}"
-        print(f"{plain}  | {fewer:27} {found.value:10.3f}", flush=True)
+        for metric in ("none", "cv_l2", "l2"):
+            rounds, best = search(seed, metric)
+            figures = f"{rounds:7} {best.value:10.3f} {noise(best):6.3f}"
+            print(f"{seed:4} {metric:>11} {figures}", flush=True)

@@ -1,6 +1,6 @@
 """LightGBM with 3-fold cross-validation, in which each fold ends when it has stopped improving.
 
-gpusched run examples/lightgbm_folds.py --trials 40 --early-stop l2
+gpusched run examples/lightgbm_folds.py --trials 40 --early-stop cv_l2
 """
 
 import lightgbm
@@ -30,5 +30,6 @@ def objective(trial):
             callbacks=[lightgbm.early_stopping(10, verbose=False), lightgbm.log_evaluation()],
         )
         losses.append(model.best_score["valid_0"]["l2"])
+        print(f"cv_l2={numpy.mean(losses)}")  # One value for each fold, comparable between trials.
     trial.set_user_attr("folds", losses)
     return numpy.mean(losses)

@@ -20,7 +20,7 @@ class MetricStream:
         self.on_any_output: list[Callable[[bytes, bool], None]] = []  # lines, and `in_process`
         self._followed: list[tuple[Chooser, Listener]] = []
         self._lines = {True: Lines(), False: Lines()}
-        self._samples = {True: Sample(), False: Sample()}
+        self._sample = Sample()
         self._names: dict[str, None] = {}
         self._lock, self._is_reading = threading.RLock(), False
 
@@ -42,7 +42,8 @@ class MetricStream:
     def put_output(self, data: bytes, in_process: bool = False) -> None:
         """Takes some output: from the trial's log or pipe, or else as its Python writes it."""
         with self._lock:
-            self._samples[in_process].add(data)
+            if not in_process:
+                self._sample.add(data)
             if self._is_reading or not (self._followed or self.on_any_output):
                 return  # A signal handler may print in the middle of a reading.
             self._is_reading = True
@@ -69,7 +70,7 @@ class MetricStream:
     def names_seen(self) -> list[str]:
         """The names that were logged, or printed before a number."""
         with self._lock:
-            return [*self._names, *(name for s in self._samples.values() for name in s.names())]
+            return [*self._names, *self._sample.names()]
 
     def last_lines(self, count: int) -> list[str]:
-        return self._samples[False].last_lines(count)
+        return self._sample.last_lines(count)

@@ -29,21 +29,21 @@ def find_direction(trials: Sequence[History], objective: int, name: str | None) 
     if complete and (sign := _by_results(complete, objective)):
         return sign
     # Optuna takes reported values for the objective's, which a complete trial would have shown.
-    expected = suggested_by(name) if name else 0 if complete else objective
+    expected = _suggested_by(name) if name else 0 if complete else objective
     support = expected * sum(trial.trend for trial in trials)
-    is_refuted = results_show(complete, objective) == -expected
+    is_refuted = _shown_by_results(complete, objective) == -expected
     needed = 1 if name and expected == objective else _FEWEST_TRENDS
     return expected if support >= needed and not is_refuted else None
 
 
-def results_show(complete: Sequence[History], objective: int) -> int:
+def _shown_by_results(complete: Sequence[History], objective: int) -> int:
     """The direction in which the trials with the better results end, if it is clear, or else 0."""
     if len(complete) < _FEWEST_RESULTS:
         return 0
-    return objective * agreement((trial.mean_of_fits(), trial) for trial in complete)
+    return objective * _agreement((trial.points[-1].value, trial) for trial in complete)
 
 
-def suggested_by(name: str) -> int:
+def _suggested_by(name: str) -> int:
     """The direction that a name suggests, or 0. It counts only once curves have borne it out."""
     return 0 if "neg" in name.lower() else bool(_LOSS.search(name)) - bool(_SCORE.search(name))
 
@@ -54,19 +54,19 @@ def _by_results(complete: Sequence[History], objective: int) -> int:
         is_no_coincidence = len({trial.result for trial in complete}) > 1
         if is_no_coincidence or best.trend != -objective:
             return objective
-    sign = results_show(complete, objective)
+    sign = _shown_by_results(complete, objective)
     # The most accurate model may overfit most, and so end on the highest loss.
-    if not sign or objective * agreement((t.points[0].value, t) for t in complete) == -sign:
+    if not sign or objective * _agreement((t.points[0].value, t) for t in complete) == -sign:
         return 0
     return sign if best.trend == sign or len(complete) >= MANY_RESULTS else 0
 
 
-def agreement(values: Iterable[tuple[float, History]]) -> int:
+def _agreement(values: Iterable[tuple[float, History]]) -> int:
     """1 if complete trials' results clearly rise with these values, -1 if they fall, or else 0.
 
     Each pair of trials weighs as much as their results differ, so near ties count for little.
     """
-    pairs = [(value, trial.result or 0.0) for value, trial in values][:_MOST_RESULTS]
+    pairs = [(value, trial.result or 0.0) for value, trial in values]
     finite = sorted(pair for pair in pairs if all(map(math.isfinite, pair)))
     rises = [high[1] - low[1] for low, high in combinations(finite, 2) if low[0] < high[0]]
     total = sum(abs(high[1] - low[1]) for low, high in combinations(finite, 2))
@@ -77,6 +77,6 @@ def agreement(values: Iterable[tuple[float, History]]) -> int:
 
 def _returns_the_metric(trial: History) -> bool:
     """Whether its result is the last or an extreme value of its curve, up to printed digits."""
-    values, result = trial.fits[-1], trial.result or 0.0
-    ends = values[-1], min(values), max(values), trial.mean_of_fits()
+    values, result = [point.value for point in trial.points], trial.result or 0.0
+    ends = values[-1], min(values), max(values)
     return len(trial.points) > 1 and any(math.isclose(end, result, rel_tol=1e-3) for end in ends)

@@ -19,7 +19,9 @@ class SavingsHint(Hook):
     async def after_run(self) -> None:
         run = self._recorder.summary
         has_curve = (best := run.own_best) and (best.step is not None or best.metrics)
-        if has_curve and run.kind == "search" and run.calls[-1].started.pruner != "WilcoxonPruner":
+        is_pruning = any(trial.state == "PRUNED" for trial in run.trials.values())
+        has_problems_for_steps = run.calls and run.calls[-1].started.pruner == "WilcoxonPruner"
+        if has_curve and run.kind == "search" and not (is_pruning or has_problems_for_steps):
             await self._disk_thread.call(self._write)
 
     def _write(self) -> None:

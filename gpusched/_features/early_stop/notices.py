@@ -1,7 +1,5 @@
 """Tells the user which direction early stopping has found, and why it holds back."""
 
-from collections.abc import Sequence
-
 import optuna
 from optuna.trial import TrialState
 
@@ -9,7 +7,7 @@ from gpusched._engine.mailbox import SerialThread
 from gpusched._engine.protocols import Hook
 from gpusched._features.early_stop.decision import has_several_fits
 from gpusched._features.early_stop.direction import MANY_RESULTS, find_direction
-from gpusched._features.early_stop.history import History
+from gpusched._features.early_stop.fits import Fits
 from gpusched._features.early_stop.run_pruner import EarlyStop
 from gpusched._record.recorder import Recorder
 
@@ -54,11 +52,15 @@ class Notices(Hook):
         except Exception:  # The run itself tells of a storage that is out of reach.
             return
         pruner, histories = self._pruner, self._pruner.histories(trials)
-        complete = [history for history in histories if history.result is not None]
+        if has_several_fits(histories):
+            if not any(history.fits == Fits.MIXED for history in histories):  # A trial has told.
+                self._warn_of_fits()
+            return
         shown = find_direction(histories, pruner.objective, pruner.name)
+        results = sum(history.result is not None for history in histories)
         if pruner.given and shown == -pruner.given:
             self._warn_of_opposite(shown)
-        elif not (pruner.given or shown) and len(complete) >= MANY_RESULTS:
+        elif not (pruner.given or shown) and results >= MANY_RESULTS:
             self._recorder.say(
                 f"The results do not show whether a lower or a higher value of {self._what} is "
                 f"better, so no trial is stopped while that holds. If you know, write "
@@ -66,20 +68,15 @@ class Notices(Hook):
                 warning=True,
                 topic="early stop unknown",
             )
-        if (sign := pruner.given or shown) and has_several_fits(histories, sign):
-            self._tell_of_fits(complete)
 
-    def _tell_of_fits(self, complete: Sequence[History]) -> None:
-        if len({len(history.fits) for history in complete}) > 1:
-            text = "Trials train different numbers of folds or stages, so none is stopped early."
-            self._recorder.say(text, warning=True, topic="early stop unlike fits")
-        else:
-            self._recorder.say(
-                "Trials train several folds or stages. Early stopping compares only finished "
-                f"ones, once {MANY_RESULTS} complete trials show that they foretell the result.",
-                warning=False,
-                topic="early stop fits",
-            )
+    def _warn_of_fits(self) -> None:
+        self._recorder.say(
+            f"The curve of {self._what} starts again within a trial, as with folds or stages, so "
+            "steps cannot be compared and no further trial is stopped. To stop early with folds, "
+            "print the mean so far after each fold under a name of its own, and follow that name.",
+            warning=True,
+            topic="early stop fits",
+        )
 
     def _warn_of_opposite(self, shown: int) -> None:
         self._recorder.say(

@@ -21,31 +21,31 @@ class EarlyStopPruner(optuna.pruners.BasePruner):
     reported values. Without it, the pruner finds it from the trials.
     """
 
-    _metric_name: str | None = None
-
     def __init__(self, direction: Literal["minimize", "maximize"] | None = None) -> None:
         if direction not in (None, "minimize", "maximize"):
             raise ValueError(f"direction={direction!r} is neither 'minimize' nor 'maximize'.")
-        self._direction = direction
-        self._histories: dict[object, History] = {}
+        self._sign = {"minimize": 1, "maximize": -1}.get(direction or "")
+        self._running: dict[object, History] = {}
+        self._finished: dict[object, History] = {}
 
     def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
         if not trial.intermediate_values:
             return False
-        own, objective = reported_history(trial), sign_of(study)
+        own = self._history_of(trial)
         others = (t for t in study.get_trials(False, RIVAL_STATES) if t.number != trial.number)
         rivals = [self._history_of(other) for other in others if other.intermediate_values]
-        sign = {"minimize": 1, "maximize": -1}.get(self._direction or "")
-        sign = sign or find_direction([own, *rivals], objective, self._metric_name)
-        return decide(own, rivals, sign, objective) is not None
+        sign = self._sign or find_direction([own, *rivals], sign_of(study), None)
+        return decide(own, rivals, sign) is not None
 
     def _history_of(self, trial: FrozenTrial) -> History:
-        if trial.state == TrialState.RUNNING:
-            return reported_history(trial)
         key = trial.number, trial.datetime_start  # A pruner may serve several studies.
-        if key not in self._histories:
-            self._histories[key] = reported_history(trial)
-        return self._histories[key]
+        if key in self._finished:
+            return self._finished[key]
+        history = self._running.pop(key, None) or History(trial.number)
+        points, is_stopped = points_of(trial.intermediate_values), trial.state == TrialState.PRUNED
+        history = history.updated(points, result_of(trial), is_stopped)
+        (self._finished if trial.state.is_finished() else self._running)[key] = history
+        return history
 
 
 def sign_of(study: optuna.Study) -> int:
@@ -55,8 +55,3 @@ def sign_of(study: optuna.Study) -> int:
 
 def result_of(trial: FrozenTrial) -> float | None:
     return trial.value if trial.state == TrialState.COMPLETE else None
-
-
-def reported_history(trial: FrozenTrial) -> History:
-    points = points_of(sorted(trial.intermediate_values.items()))
-    return History(trial.number, points, result_of(trial), trial.state == TrialState.PRUNED)

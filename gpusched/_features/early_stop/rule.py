@@ -44,7 +44,6 @@ class Verdict:
     leader: int = -1  # the trial that was furthest ahead, with its value and step there
     leaders_value: float = math.nan
     leaders_step: int = 0
-    fits: int = 0  # if any, the values are means over so many fits
 
 
 def next_count(count: int) -> int:

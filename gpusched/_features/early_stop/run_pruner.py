@@ -11,6 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 from gpusched._features.early_stop import stored
 from gpusched._features.early_stop.decision import decide
 from gpusched._features.early_stop.direction import find_direction
+from gpusched._features.early_stop.fits import Fits
 from gpusched._features.early_stop.history import History, points_of
 from gpusched._features.early_stop.pruner import RIVAL_STATES, result_of
 from gpusched._features.early_stop.rule import Verdict
@@ -36,27 +37,21 @@ class EarlyStop(optuna.pruners.BasePruner):
         self.name, self.given, self.objective = name, given, objective
         self.sign = given  # the metric's direction, as last found
         self.on_found: Callable[[int], None] = lambda sign: None
+        self._running: dict[int, _Histories] = {}
         self._finished: dict[int, _Histories] = {}
 
     def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
         trials = {each.number: each for each in study.get_trials(False, RIVAL_STATES)}
-        latest = trials.get(trial.number, trial)  # It has the latest attributes.
-        if latest.system_attrs.get(stored.VERDICT):
+        trial = copy.copy(trial)  # It has this attempt's reports, but not the latest attributes.
+        trial.system_attrs = trials.pop(trial.number, trial).system_attrs
+        if trial.system_attrs.get(stored.VERDICT):
             return True
-        own = self._histories_of(latest)
-        others = [
-            self._histories_of(other)
-            for other in trials.values()
-            if other is not latest and not other.system_attrs.get(stored.UNPLACED)
-        ]
-        in_use = own.by_source.keys() & {each.main for each in (own, *others)}
-        if not in_use:
+        own = self._histories_of(trial)
+        placed = (other for other in trials.values() if stored.UNPLACED not in other.system_attrs)
+        others = list(map(self._histories_of, placed))
+        if not (in_use := own.by_source.keys() & {each.main for each in (own, *others)}):
             return False
         source = min(filter(None, in_use), key=preference)
-        if any(
-            t.system_attrs.get(stored.MIXED) == [self.name, source[:-1]] for t in trials.values()
-        ):
-            return False
         rivals = [
             other.by_source[source]
             for other in others
@@ -65,7 +60,7 @@ class EarlyStop(optuna.pruners.BasePruner):
         history = own.by_source[source]
         if not self.given:
             self._note_direction([history, *rivals])
-        if verdict := decide(history, rivals, self.sign, self.objective):
+        if verdict := decide(history, rivals, self.sign):
             reason = self._reason(history, verdict)
             storage = compat.storage_of(study)
             storage.set_trial_system_attr(compat.trial_id(trial), stored.VERDICT, reason)
@@ -99,19 +94,21 @@ class EarlyStop(optuna.pruners.BasePruner):
     def _histories_of(self, trial: FrozenTrial) -> _Histories:
         if known := self._finished.get(trial.number):
             return known
-        attrs, result = trial.system_attrs, result_of(trial)
-        points = stored.points_by_source(attrs, self.name or stored.REPORTED)
-        if not (self.name or points) and trial.intermediate_values and trial.state.is_finished():
-            points[REPORT] = points_of(sorted(trial.intermediate_values.items()))
+        attrs, before = trial.system_attrs, self._running.pop(trial.number, _Histories({}, None))
+        if self.name:
+            points = stored.points_by_source(attrs, self.name)
+        else:
+            points = {REPORT: points_of(values)} if (values := trial.intermediate_values) else {}
         # One with a verdict may still be unwinding.
         is_stopped = trial.state == TrialState.PRUNED or bool(attrs.get(stored.VERDICT))
-        facts = result, is_stopped and result is None, bool(attrs.get(stored.NAMES_FOLDS))
-        histories = _Histories(
-            {source: History(trial.number, own, *facts) for source, own in points.items()},
-            curve_source({source: len(own) for source, own in points.items()}),
-        )
-        if trial.state != TrialState.RUNNING:
-            self._finished[trial.number] = histories
+        by_source = {}
+        for source, own in points.items():
+            history = before.by_source.get(source) or History(trial.number)
+            history = by_source[source] = history.updated(own, result_of(trial), is_stopped)
+            fits = Fits(attrs.get(stored.fits_key(self.name, source), Fits.ONE))
+            history.fits = max(history.fits, fits)
+        histories = _Histories(by_source, curve_source({s: len(own) for s, own in points.items()}))
+        (self._finished if trial.state.is_finished() else self._running)[trial.number] = histories
         return histories
 
     def _reason(self, history: History, verdict: Verdict) -> str:
@@ -122,8 +119,6 @@ class EarlyStop(optuna.pruners.BasePruner):
             return f"{head} for the second time in a row, so the trial has diverged"
         leader = f"against {verdict.leaders_value:.6g} of trial {verdict.leader}"
         rank = f"it is behind {verdict.ahead} of {counted(verdict.rivals, 'other trial')}"
-        if verdict.fits:
-            return f"{head} on average after {counted(verdict.fits, 'fit')}, {leader}; {rank}"
         return f"{head}, {leader} at step {verdict.leaders_step}; {rank}"
 
 

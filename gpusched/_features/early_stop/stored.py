@@ -1,4 +1,4 @@
-"""A metric's curve in the study, as system attributes of its trial.
+"""A named metric's curve in the study, as system attributes of its trial.
 
 The script's own `trial.report` values stay as they are, and a resumed run or another node finds the
 curves where it finds the trials. This is part of the stored format.
@@ -7,51 +7,31 @@ curves where it finds the trials. This is part of the stored format.
 from collections.abc import Mapping
 from typing import Any
 
-from gpusched._features.early_stop.fits import FitDetector, Start
 from gpusched._features.early_stop.history import Point
 
-REPORTED = "report"  # the name under which `trial.report` values are kept
-
-# These are about the trial's latest attempt, which clears what an earlier one has left.
 VERDICT = "gpusched:stopped_early"  # why
 UNPLACED = "gpusched:curve_unplaced"  # it may go on from a checkpoint, yet counts its steps from 0
-NAMES_FOLDS = "gpusched:curve_has_folds"
-MIXED = "gpusched:curve_mixed"  # the name, and the form of line that gives two quantities under it
-OF_ATTEMPT = VERDICT, UNPLACED, NAMES_FOLDS, MIXED
-ATTEMPT = "gpusched:curve_attempt"  # whose points count; without it, the latest that has any
-
 SCRIPT_ASKS = "gpusched:asks_pruner"  # on the study
+
+
+def fits_key(name: str | None, source: str) -> str:
+    """The key under which a trial says that a source's values are not one training's."""
+    return f"gpusched:curve_fits:{name or ''}:{source}"
 
 
 def entry(name: str, attempt: int, source: str, point: Point) -> tuple[str, object]:
     """The key and the value of a point's attribute."""
     key = f"gpusched:curve:{name}:{attempt}:{source}:{point.place}"
-    return key, [point.step, repr(point.value), int(point.start)]
-
-
-def next_attempt(attrs: Mapping[str, Any], name: str) -> int:
-    """A number for the points of an attempt that begins now."""
-    used = [attrs.get(ATTEMPT, -1), *(attempt for attempt, *_ in _entries(attrs, name))]
-    return int(max(used)) + 1
+    return key, [point.step, repr(point.value)]
 
 
 def points_by_source(attrs: Mapping[str, Any], name: str) -> dict[str, list[Point]]:
-    """The points of the latest attempt."""
-    entries = sorted(_entries(attrs, name))
-    latest = attrs.get(ATTEMPT, entries[-1][0] if entries else 0)
-    points: dict[str, list[Point]] = {}
-    detectors: dict[str, FitDetector] = {}
-    for attempt, source, place, (step, text, *start) in entries:
-        if attempt == latest:
-            value = float(text)
-            if not start:  # Earlier releases did not store where a fit begins.
-                start = [detectors.setdefault(source, FitDetector()).add(value)]
-            points.setdefault(source, []).append(Point(place, step, value, Start(start[0])))
-    return points
-
-
-def _entries(attrs: Mapping[str, Any], name: str) -> list[tuple[int, str, int, Any]]:
-    """Each has the attempt, the source, the point's place, and what is stored of the point."""
-    prefix = f"gpusched:curve:{name}:"
-    split = ((key[len(prefix) :].split(":"), attrs[key]) for key in attrs if key.startswith(prefix))
-    return [(int(key[0]), key[1], int(key[2]), value) for key, value in split if len(key) == 3]
+    """The points of the latest attempt that has any."""
+    prefix, attempts = f"gpusched:curve:{name}:", dict[int, dict[str, list[Point]]]()
+    for key, stored in attrs.items():
+        if key.startswith(prefix) and len(parts := key[len(prefix) :].split(":")) == 3:
+            attempt, source, place = parts
+            points = attempts.setdefault(int(attempt), {}).setdefault(source, [])
+            points.append(Point(int(place), stored[0], float(stored[1])))
+    latest = attempts[max(attempts)] if attempts else {}
+    return {source: sorted(points) for source, points in latest.items()}

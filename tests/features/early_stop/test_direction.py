@@ -12,7 +12,10 @@ FALLING, RISING, FLAT = [4, 3, 2.5, 2.2], [4, 5, 5.5, 5.8], [4, 4.1, 3.9, 4]
 def histories(*trials):
     """Each trial is a curve, or a curve and its result."""
     pairs = (trial if isinstance(trial, tuple) else (trial, None) for trial in trials)
-    return [History(n, points_of(enumerate(c)), result) for n, (c, result) in enumerate(pairs)]
+    return [
+        History(n).updated(points_of(dict(enumerate(c))), result)
+        for n, (c, result) in enumerate(pairs)
+    ]
 
 
 def shifted(curve, by):
@@ -47,7 +50,7 @@ def test_what_shows_the_direction(trials, objective, name, found):
 @pytest.mark.parametrize(("curve", "stopped"), [(FLAT, []), (FALLING, [1, 2]), (RISING, [1, 2])])
 def test_without_it_only_a_trial_that_is_hopeless_both_ways_is_stopped(curve, stopped):
     trials = histories(*(shifted(curve, 10 * n) for n in range(4)))
-    verdicts = [decide(own, [t for t in trials if t is not own], None, 1) for own in trials]
+    verdicts = [decide(own, [t for t in trials if t is not own], None) for own in trials]
     assert [number for number, verdict in enumerate(verdicts) if verdict] == stopped
 
 

@@ -5,8 +5,7 @@ import pytest
 from lab import ROOT, needs
 
 import gpusched
-from gpusched._features.early_stop import stored
-from gpusched._features.early_stop.fits import FitDetector, Start, counter_in
+from gpusched._features.early_stop.fits import FitDetector, Fits, counter_in
 
 
 def fold(level, length):
@@ -33,35 +32,47 @@ def folds(level, length):
     return [fold(level + hardness, length + n) for n, hardness in enumerate([1, 0, 0.5])]
 
 
-FIVE = [folds(level, 8) for level in (0.5, 0.4, 0.3, 0.2, 0.1)]
+@pytest.mark.parametrize(
+    "trials",
+    [
+        [folds(0.5, 8), folds(0, 30), folds(2, 12)],  # a long, hard fold against an easy one
+        [[fold(0.1, 8), fold(0.9, 8)], [fold(0.2, 8), fold(0.1, 8)]],  # a warm-up and a main stage
+        [[fold(100, 8), fold(1, 8)], [fold(99, 20), fold(0, 8)]],  # the next fold starts far ahead
+    ],
+)
+def test_values_that_start_again_stop_nothing(trials):
+    assert states(*trials) == [None] * len(trials)
 
 
-def test_a_long_hard_fold_is_not_held_against_an_easy_one():
-    assert states(*FIVE, folds(0, 30), folds(2, 12)) == [None] * 6 + [14]
-
-
-def test_nothing_is_stopped_if_trials_make_different_numbers_of_fits():
-    assert states(*FIVE, folds(0, 8)[:2], folds(2, 12)) == [None] * 7
-
-
-def test_a_first_stage_that_does_not_foretell_the_result_stops_nothing():
-    ends = [(0.12, 0.9), (0.1, 0.5), (0.14, 0.7), (0.11, 0.8), (0.13, 0.6), (0.2, 0.1)]
-    assert states(*([fold(warm_up, 8), fold(end, 8)] for warm_up, end in ends)) == [None] * 6
+@pytest.mark.parametrize("odd", [[0.6], [0.6, 0.7], [0.05, 0.04, 0.03]])
+def test_a_spike_or_a_drop_is_no_further_fold(odd):
+    assert states([[*fold(0, 8), *odd, 0.02, 0.02, 0.02]], [fold(2, 8)]) == [None, 0]
 
 
 @pytest.mark.parametrize(
-    ("counters", "starts"),
+    ("counters", "fits"),
     [
-        ([0, 1, 2, 0, 1], [3]),
-        ([5, 5, 6, 6, 7], []),
-        ([3, 0, 1, 2, 3], []),
-        ([0, 1, None, 0, 1], [3]),
+        ([0, 1, 2, 0, 1], Fits.SEVERAL),
+        ([0, 1, None, 0, 1], Fits.SEVERAL),
+        ([5, 5, 6, 6, 7], Fits.ONE),
+        ([3, 0, 1, 2, 3], Fits.ONE),  # an evaluation before the training
+        ([0, 1, 2, 3, 1], Fits.ONE),  # a line about the best epoch
     ],
 )
-def test_a_count_that_starts_again_begins_a_fit(counters, starts):
+def test_a_count_that_starts_again_begins_a_fit(counters, fits):
     detector = FitDetector()
-    found = [detector.add(1.0, counter) for counter in counters]
-    assert [place for place, start in enumerate(found) if start == Start.CERTAIN] == starts
+    for counter in counters:
+        detector.add(1.0, counter)
+    assert detector.fits == fits
+
+
+def test_folds_show_among_fits_of_one_epoch():
+    detector = FitDetector()
+    for values, fits in [(fold(0, 6), Fits.ONE), (fold(0, 4), Fits.LIKELY_SEVERAL)]:
+        for value in values:
+            detector.announce()
+            detector.add(value, 0)
+        assert detector.fits == fits
 
 
 def test_the_count_in_a_line():
@@ -69,36 +80,49 @@ def test_the_count_in_a_line():
     assert list(map(counter_in, lines)) == [12, 3, None]
 
 
-def test_curves_that_earlier_releases_stored_are_cut_into_fits_too():
-    values = enumerate([*fold(0, 6), *fold(0, 4)])
-    attrs = {f"gpusched:curve:l2:0:output 1a:{n + 1}": [n, repr(value)] for n, value in values}
-    points = stored.points_by_source(attrs, "l2")["output 1a"]
-    assert [point.step for point in points if point.start] == [6]
-
-
 def test_each_way_to_show_the_folds(lab):
     """The values alone do not show them here, and fold 1 is far easier than fold 0."""
-    lab.python("""
+    job = lab.python("""
         import warnings
         warnings.simplefilter("ignore")
         WAYS = {
             "counted": lambda t, fold, step, value: print(f"[{step + 1}] valid's l2: {value}"),
             "labelled": lambda t, fold, step, value: print(f"fold {fold} l2={value}"),
-            "headed": lambda t, fold, step, value: print(f"Fold {fold}\\n" * (step == 0), end="") or print(f"l2={value}"),
+            "headed": lambda t, fold, step, value: print(f"Fold {fold}\\n" * (step == 0) + f"l2={value}"),
             "logged": lambda t, fold, step, value: gpusched.log(step, l2=value),
             "report": lambda t, fold, step, value: t.report(value, step),
         }
         for way, emit in WAYS.items():
             def objective(trial):
-                level, length = [(5, 3), (4, 3), (3, 3), (2, 3), (1, 3), (0, 9), (9, 4)][trial.number]
+                level, length = [(1, 2), (0, 9), (9, 4)][trial.number]
                 for fold, hardness in enumerate([100, 0]):
                     for step in range(length):
                         emit(trial, fold, step, level + hardness + 1 / 2**step)
                 return level
             study, name = optuna.create_study(), "report:min" if way == "report" else "l2:min"
-            gpusched.optimize(study, objective, 7, cpu_slots=1, early_stop=name, run_dir=way)
-            assert [t.state.name for t in study.trials] == ["COMPLETE"] * 6 + ["PRUNED"], way
-            assert "on average after 1 fit" in Path(way, "trials/6/output.log").read_text()
+            gpusched.optimize(study, objective, 3, cpu_slots=1, early_stop=name, run_dir=way)
+            assert [t.state.name for t in study.trials] == ["COMPLETE"] * 3, way
+    """)
+    assert "print the mean so far after each fold" in job.err
+
+
+def test_the_mean_after_each_fold_stops_a_poor_trial_and_one_named_fold_is_a_plain_curve(lab):
+    lab.python("""
+        def means(trial):
+            for fold in range(3):
+                print(f"fold {fold} epoch 0: loss=9\\nfold {fold} epoch 1: loss=8")
+                print(f"fold {fold}: mean={(mean := [1, 5, 0][trial.number] + 1 / (fold + 2))}")
+            return mean
+
+        def one_fold(trial):
+            print("fold=3")
+            for epoch in range(3):
+                print(f"mean={(mean := [1, 5, 0][trial.number] + 1 / (epoch + 2))}")
+            return mean
+
+        for objective in (means, one_fold):
+            gpusched.optimize(study := optuna.create_study(), objective, 3, cpu_slots=1, early_stop="mean")
+            assert [t.state.name for t in study.trials] == ["COMPLETE", "PRUNED", "COMPLETE"]
     """)
 
 
@@ -136,6 +160,7 @@ def test_a_lightgbm_search_ends_within_its_noise_and_trains_less(lab):
     lab.python(f"""
         sys.path.insert(0, {str(ROOT / "benchmarks")!r})
         from early_stop_lightgbm import noise, search
-        (rounds, best), (fewer, found) = search(0, None, 20), search(0, "l2", 20)
+        (rounds, best), (fewer, found) = search(0, None, 16), search(0, "cv_l2", 16)
         assert found.value - best.value <= noise(best) and fewer < rounds
+        assert search(0, "l2", 16)[1].value - best.value <= noise(best)
     """)

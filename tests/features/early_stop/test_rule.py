@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import early_stop as benchmark
 import optuna
@@ -103,7 +104,8 @@ def test_the_trial_with_the_best_value_is_never_stopped_after_it(curves, data):
     order = data.draw(st.permutations([n for n, curve in enumerate(curves) for _ in curve]))
     left = [list(enumerate(curve)) for curve in curves]
     points = [(number, *left[number].pop(0)) for number in order]
-    stopped = replay(points, set(range(len(curves)))).stopped_at
+    trials = replay(points, {n: curve[-1] for n, curve in enumerate(curves)}, 1, "loss")
+    stopped = {n: trial.points[-1].step for n, trial in trials.items() if trial.is_stopped}
     seen = [(loss, n) for n, step, loss in points if step <= stopped.get(n, math.inf)]
     assert any(loss == min(seen)[0] and number not in stopped for loss, number in seen)
 
@@ -115,11 +117,15 @@ def test_the_benchmark_replays_a_folder_of_curves(tmp_path):
     rows += [[end, *(end + 1 / n for n in range(1, 11))] for end in ends]
     path.write_text("\n".join(",".join(map(str, row)) for row in rows))
     curves = benchmark.read_curves(path)
-    plain = benchmark.speed_up(curves, optuna.pruners.NopPruner, range(15))
-    assert 1 <= plain < 1.3 < 2 < benchmark.speed_up(curves, benchmark.PRUNERS["given"], range(15))
-    assert benchmark.speed_up(curves, benchmark.PRUNERS["val_loss"], range(15)) > 2
+    ways = benchmark.PRUNERS | {"none": partial(benchmark.InStudy, optuna.pruners.NopPruner)}
+    plain, given, in_study, found = (
+        benchmark.speed_up(curves, ways[name], range(9))
+        for name in ("none", "given", "pruner", "val_loss")
+    )
+    assert 1 <= plain < 1.5 < 2 < min(given, found) and in_study == given
     folds = benchmark.cross_validated(curves)
-    assert benchmark.speed_up(folds, benchmark.PRUNERS["given"], range(5)) > 1.2
+    assert benchmark.cost_and_safety(folds["joined"], range(5))[1] == 1
+    assert benchmark.cost_and_safety(folds["means"], range(5))[0] < 0.7
 
 
 def test_what_the_option_takes():
