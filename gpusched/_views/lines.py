@@ -10,6 +10,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from gpusched._model import events as ev
 from gpusched._model.devices import Gpu
 from gpusched._model.text import shorten
@@ -115,9 +117,7 @@ def waits(reasons: dict[str, str]) -> list[str]:
 def steering_line(steering: ev.Steered) -> str:
     doing = "is finishing" if steering.draining else "is paused" if steering.paused else "goes on"
     budget = (
-        ""
-        if steering.n_trials is None
-        else f"; its budget is {counted(steering.n_trials, 'trial')}"
+        f"; its budget is {counted(n, 'trial')}" if (n := steering.n_trials) is not None else ""
     )
     return f"By its owner's order the run {doing}{budget}."
 
@@ -142,6 +142,11 @@ def opening(start: ev.RunStarted, run: RunSummary, folder: RunFolder) -> list[st
         *(f"  {model}" for model in gpu_models(start.gpus)),
         f"  Run folder: {show_path(folder.path)} (start method: {start.start_method})",
     ]
+
+
+def heading(run: RunSummary, folder: RunFolder) -> list[str]:
+    """Gives the latest call's opening for `status`, which resumes nothing."""
+    return opening(replace(run.calls[-1].started, resumed=False), run, folder) if run.calls else []
 
 
 def limit_name(start: ev.RunStarted, run: RunSummary) -> str:
@@ -244,11 +249,6 @@ def bests(run: RunSummary, label: str = "Best") -> list[str]:
     return lines
 
 
-def failures_by_cause(groups: Sequence[Sequence[TrialSummary]]) -> str:
-    counts = Counter(trial.cause for group in groups for trial in group)
-    return ", ".join(f"{count} {cause}" for cause, count in counts.most_common())
-
-
 def failure_groups(run: RunSummary, since: int) -> list[list[TrialSummary]]:
     """Groups the failures of the calls from number `since` on, the largest group first."""
     groups = ([trial for trial in group if trial.call >= since] for group in run.failure_groups())
@@ -304,12 +304,6 @@ def failures(run: RunSummary, folder: RunFolder, since: int = 0) -> list[str]:
 def result(trial: TrialSummary, run: RunSummary) -> str:
     whose = "" if run.has_run(trial) else ", from outside this run"
     return f"trial {trial.number}, {show_values(trial.values)}{bracketed(trial.params)}{whose}"
-
-
-def objective_names(run: RunSummary) -> list[str]:
-    count = len(run.directions)
-    unnamed = ["Value"] if count == 1 else [f"Value {index}" for index in range(count)]
-    return list(run.objective_names) if len(run.objective_names) == count else unnamed
 
 
 def front_heading(run: RunSummary, front: Sequence[TrialSummary], is_cut: bool) -> str:

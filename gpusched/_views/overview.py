@@ -1,6 +1,7 @@
 """`gpusched status` on one screen."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -43,31 +44,31 @@ def overview(
     progress: Progress | None,
     screen: Screen,
 ) -> list[str]:
+    """Shows the start of each list, and then lengthens the lists while the screen has room."""
     live, result = state == "running", confirmation_of(folder)
 
     def listed(texts: Sequence[str], rows: int = 1, shown: int = 1) -> _Section:
         items = [[clipped(text, rows * screen.columns)] for text in texts[:_MOST_ITEMS]]
-        return _Section(items, size=len(texts) if shown else 0, shown=shown)
+        return _Section(items, size=len(texts), shown=shown)
 
     def whole(texts: Sequence[str], rows: int = 2) -> _Section:
         return listed(texts, rows, shown=len(texts))
 
-    head = lines.opening(run.calls[-1].started, run, folder) if run.calls else ["", ""]
-    first, *gpus, place = head
+    head = lines.heading(run, folder)  # the GPUs are between its first line and its last
     unfinished = [trial for trial in run.trials.values() if not trial.finished]
     top = _top(run, screen.columns)
     sections = [
-        whole([first, place] if run.calls else []),
+        whole(head[:1] + head[-1:]),
         whole(lines.launches(run)[:3], rows=1),
         files := listed(lines.files(run), shown=0),
-        devices := listed(gpus, shown=0),
+        devices := listed(head[1:-1], shown=0),
         nodes := listed(node_lines, rows=3),
         whole([lines.state_line(run, state), *_progress(run, live, progress)]),
         waits := listed(lines.waits(run.waiting) if live else [], rows=2),
         running := listed([lines.unfinished_line(trial, run, live) for trial in unfinished]),
         whole(best_lines(run, result), rows=1 if top.items and not result else 2),
         top,
-        confirmed := listed(result.lines() if result else [], rows=3),
+        confirmed := listed(result.lines() if result else [], rows=3, shown=0),
         failures := _failures(run, screen.columns),
         warnings := _warnings(run, screen.columns),
         use := listed(lines.gpu_use(run.calls), shown=0),
@@ -89,8 +90,9 @@ def overview(
         if not fits():  # one item of each list is too much, so each item gets only a row
             section.items = [[clipped(item[0], screen.columns)] for item in section.items]
     for rank in (
+        [confirmed],
         [top],
-        [confirmed, failures, warnings, waits, nodes, running, studies],
+        [failures, warnings, waits, nodes, running, studies],
         [use, files, devices],
     ):
         while rank:  # by turns, so that no long list crowds out another
@@ -132,8 +134,10 @@ def _top(run: RunSummary, width: int) -> _Section:
 
 def _cells(trials: Sequence[TrialSummary], run: RunSummary) -> list[list[str]]:
     names = list(dict.fromkeys(name for trial in trials for name in trial.params))
+    goals = [run.objective_name(n) for n in range(len(run.directions))]
+    goals = goals if run.objective_names else [goal.capitalize() for goal in goals]
     return [
-        ["Trial", *lines.objective_names(run), *names],
+        ["Trial", *goals, *names],
         *(
             [
                 str(trial.number),
@@ -155,7 +159,8 @@ def _failures(run: RunSummary, width: int) -> _Section:
         advice = [clipped(f"  {outcome.advice}", 2 * width)] if outcome and outcome.advice else []
         others = [clipped(f"  {other}", width) for other in lines.other_messages(group)]
         items.append([clipped(text + example, 2 * width), *advice, *others])
-    causes = lines.failures_by_cause(groups)
+    counts = Counter(trial.cause for group in groups for trial in group)
+    causes = ", ".join(f"{count} {cause}" for cause, count in counts.most_common())
     head = [clipped(f"Failures: {causes}", width)] * (len(groups) > 1)
     return _Section(items, head, len(groups))
 

@@ -116,8 +116,7 @@ def status_lines(
 
 
 def all_lines(run: RunSummary, folder: RunFolder, state: RunState) -> list[str]:
-    shown = lines.opening(run.calls[-1].started, run, folder) if run.calls else []
-    shown += lines.launches(run) + lines.files(run)
+    shown = lines.heading(run, folder) + lines.launches(run) + lines.files(run)
     for trial in run.every_trial():
         shown.append(_trial_line(trial, run, folder, state.live))
     shown += lines.waits(run.waiting) if state.live else []
@@ -155,7 +154,7 @@ def watch_run(folder: RunFolder) -> None:
     live, feed = folder.is_live(), EventFeed(folder)
     run, panel = feed.summary.run, panel_on(sys.stdout)
     if live and panel and run.calls:
-        say(lines.opening(run.calls[-1].started, run, folder), sys.stdout)
+        say(lines.heading(run, folder), sys.stdout)
     else:
         say(status_lines(run, folder, run_state(run, live)), sys.stdout)
     if not live:
