@@ -86,5 +86,5 @@ def test_jobs_are_added_to_a_live_queue_and_outlast_a_stop(lab):
     assert (run["trials"], run["best_value"]) == (4, None)
     number = next(t["number"] for t in lab.trials() if t["params"]["job"] == 4)
     lab.cli("replay", number)
-    assert (lab.path / "done").read_text().endswith("last\nlast\n")
+    assert (lab.path / "done").read_text().count("last") == 1  # a replay changes no file
     assert "Keeps everything" in lab.cli("clean", "--yes").out
