@@ -41,7 +41,8 @@ def events(lab, kind):
 @pytest.mark.slow
 def test_parameters_that_crash_cost_no_gpu(lab, count, bad, options):
     gpus = lab.machine(count)
-    lab.run(CRASHES, "--trials", 60, "--max-failures", 0, *options, env={"BAD": str(bad)})
+    options = "--trials", 60, "--max-failures", 0, *options
+    lab.run(CRASHES, *options, env={"BAD": str(bad)}, status=int(bad > 0.5))  # if most fail
     trials = lab.trials()
     assert events(lab, "GpuWithdrawn") == 0
     assert {a["gpus"][0] for t in trials[-25:] for a in t["attempts"]} == {g.uuid for g in gpus}
