@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def shared_files(search: "Search") -> Iterator[Callable[["Parts"], Hook] | None]:
-    logs = open_logs()
+    logs = open_logs(unless_in=search.settings.shared)
     search.work.extensions.insert(0, IsolateFiles(logs))
     if any(path == path.parent for path in search.settings.shared):
         yield None

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,7 +34,7 @@ def with_temporary_files(path: Path) -> list[Path]:
     return [path, *(each for each in map(path.with_name, names) if not os.path.lexists(each))]
 
 
-def open_logs() -> dict[int, str]:
+def open_logs(unless_in: Collection[Path]) -> dict[int, str]:
     """By descriptor, the files that this process holds open to add to, such as a CSV table."""
     found = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
@@ -42,7 +43,9 @@ def open_logs() -> dict[int, str]:
             path = os.readlink(f"/proc/self/fd/{descriptor}")
             if descriptor > 2 and flags & (os.O_WRONLY | os.O_APPEND) and os.path.isfile(path):
                 found[descriptor] = path
-    return found
+    return {
+        n: path for n, path in found.items() if not any(map(Path(path).is_relative_to, unless_in))
+    }
 
 
 def storage_files(study: "optuna.Study") -> list[str]:
