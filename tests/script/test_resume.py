@@ -38,7 +38,9 @@ def stop_when_ready(lab, *words, number=signal.SIGKILL, env=None):
     (lab.path / "ready").unlink()
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("storage", [None, "sqlite:///{}/study.db"])
 def test_resume_ends_with_the_total_that_was_asked_for(lab, storage, number):
     storage = storage and storage.format(lab.path)

@@ -116,6 +116,7 @@ def test_a_search_inside_a_trial_is_plain_optuna(lab):
 @pytest.mark.parametrize(
     "call", ["study.optimize(objective, 1)", "gpusched.optimize(study, objective, 1)"]
 )
+@pytest.mark.slow
 def test_a_script_started_again_by_its_trial_never_searches(lab, call):
     source = f"""
     def objective(trial):
@@ -276,6 +277,7 @@ def test_a_handler_that_stops_the_study_lets_the_script_go_on(lab):
     assert lab.run(source, "--cpu-slots", 1, status=130).out == "saved 1\n"
 
 
+@pytest.mark.slow
 def test_a_search_handed_to_other_interpreters_is_not_run_a_second_time(lab):
     pytest.importorskip("joblib")
     source = """

@@ -34,6 +34,7 @@ def test_a_width_that_cannot_be_is_refused_with_advice(flags, advice):
         parse_settings({}, flags)
 
 
+@pytest.mark.slow
 def test_a_trial_gets_near_gpus_of_one_model_and_too_many_are_refused(lab):
     other = fake_gpu.Gpu(name="Other GPU")
     gpus = lab.machine([other, *[fake_gpu.Gpu()] * 4, other])
@@ -112,6 +113,7 @@ def test_two_ranks_share_suggestions_and_pruning_and_the_first_failure_is_named(
     assert "rank 1: killed by SIGSEGV" in lab.log(3) and "in objective" in lab.log(3)
 
 
+@pytest.mark.slow
 def test_ranks_end_with_a_failure_a_timeout_an_interrupt_or_their_gpu(lab):
     gpus = lab.machine(3)
     lab.write("""
@@ -163,6 +165,7 @@ def test_a_rank_that_ignores_term_is_killed_once_another_has_failed(lab):
     assert lab.log(0, "output.log").count("got TERM") == 1  # the scheduler's would be a second
 
 
+@pytest.mark.slow
 def test_a_rank_that_runs_the_file_again_joins_the_trial_and_names_its_failure(lab):
     """Started as Lightning starts them, on a file that makes no `optimize` call."""
     lab.machine(2)

@@ -35,7 +35,8 @@ class Folder:
         self.path = path
 
     def contents(self):
-        return {path.name: path.read_bytes() for path in self.path.glob("*[0-9a-f]")}
+        whole = self.path.glob("[!.]*[0-9a-f]")  # an upload is hidden until it is complete
+        return {path.name: path.read_bytes() for path in whole}
 
 
 @pytest.fixture(params=["folder", pytest.param("s3", marks=cluster)])

@@ -131,6 +131,7 @@ def test_the_jobs_below_a_wait_start_after_those_above_also_on_resume(lab):
     assert done(lab) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_job_that_would_crowd_one_of_several_gpus_is_refused(lab):
     lab.machine(2)
     loop = "for n in 0 1; do touch $n & done; wait"

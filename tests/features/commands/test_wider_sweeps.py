@@ -22,6 +22,7 @@ def points(numbers, names):
     return sorted(f"{n} {name}" for n, name in itertools.product(numbers, names))
 
 
+@pytest.mark.slow
 def test_a_grid_that_is_resumed_wider_runs_only_its_new_points(lab):
     lab.cli(*SWEEP, "--sampler", "grid", "-p", "n=choice(1,2)", "-p", "opt=choice(b,c)", *COMMAND)
     for change, words in [
