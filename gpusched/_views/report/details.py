@@ -23,6 +23,7 @@ from gpusched._views.timeline import Series, Timeline
 
 _NOTABLE = 20  # of the best, of the front, and of the first to fail in each way
 _OUTPUT_LINES, _OUTPUT_READ = 40, 2**14
+_SAMPLE = 500  # trials, from which the size of all is estimated
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,13 @@ def details_of(
     run, notable = timeline.run, _notable(results)
     records = [_read(t, timeline, folder, t.number in notable) for t in run.trials.values()]
     limits = _FULL
-    while len(data := as_script(_data(records, run, limits))) > room and limits.output:
-        share = min(0.7, room / len(data))
-        attempts, *others = (int(share * most) for most in astuple(limits))
-        limits = _Limits(max(1, attempts), *others)
+    for step in sorted({len(records) // _SAMPLE + 1, 1}, reverse=True):  # a sample is quicker
+        while (size := step * len(data := as_script(_data(records[::step], run, limits)))) > room:
+            if not limits.output:
+                break
+            share = min(0.7, room / size)
+            attempts, *others = (int(share * most) for most in astuple(limits))
+            limits = _Limits(max(1, attempts), *others)
     if limits != _FULL:
         left_out.append(
             f"To keep this file small, a trial shows at most its last {limits.attempts} attempts, "
