@@ -38,4 +38,4 @@ def has_several_fits(trials: Sequence[History]) -> bool:
         return True
     if complete := [trial for trial in trials if trial.result is not None]:
         return 2 * sum(trial.fits == Fits.LIKELY_SEVERAL for trial in complete) >= len(complete)
-    return any(t.fits == Fits.FOLD_NAMED or not t.is_stopped for t in several)
+    return any(t.fits == Fits.MAYBE_SEVERAL or not t.is_stopped for t in several)

@@ -19,7 +19,7 @@ class Fits(IntEnum):
     """What is known of the trainings that a trial's values come from. The numbers are stored."""
 
     ONE = 0
-    FOLD_NAMED = 1  # the output speaks of a fold, so more are likely to follow
+    MAYBE_SEVERAL = 1  # the output speaks of a fold, or counts boosting rounds
     LIKELY_SEVERAL = 2  # the values jump, and then repeat their course
     SEVERAL = 3  # the steps start again, or the program has begun another fit or fold
     MIXED = 4  # the lines give two quantities under one name
@@ -76,7 +76,7 @@ class FitDetector:
             self._suspected = Fits.ONE
             if self._repeats_its_start():
                 return Fits.LIKELY_SEVERAL
-        return Fits.FOLD_NAMED if self._fold is not None and self._length > 1 else Fits.ONE
+        return Fits.MAYBE_SEVERAL if self._fold is not None and self._length > 1 else Fits.ONE
 
     def _is_jump(self, value: float) -> bool:
         """Whether it undoes much of the progress so far, or dwarfs it as an easy fold's may."""
@@ -116,6 +116,12 @@ def counter_in(line: str) -> int | None:
     """The epoch or step that a line of output gives first."""
     match = _COUNTER.search(line)
     return int(match[1] or match[2]) if match else None
+
+
+def is_boosting_round(line: str) -> bool:
+    """Whether it begins as LightGBM's and XGBoost's lines do. They often train folds unnamed."""
+    match = _COUNTER.match(line)
+    return bool(match and match[1])
 
 
 def fold_in(output: bytes) -> int | None:

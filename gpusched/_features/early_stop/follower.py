@@ -7,7 +7,13 @@ from pathlib import Path
 import optuna
 
 from gpusched._features.early_stop import stored
-from gpusched._features.early_stop.fits import FitDetector, Fits, counter_in, fold_in
+from gpusched._features.early_stop.fits import (
+    FitDetector,
+    Fits,
+    counter_in,
+    fold_in,
+    is_boosting_round,
+)
 from gpusched._features.early_stop.history import Point
 from gpusched._features.early_stop.rule import next_count
 from gpusched._metrics.choosing import Chooser, curve_source, is_from_log, preference
@@ -106,6 +112,8 @@ class Follower:
         series, fold = self._series.setdefault(source, _Series()), fold_in(value.line.encode())
         series.detector.add(value.value, counter, self._fold if fold is None else fold)
         self._note_fits(source, series.detector.fits)
+        if is_boosting_round(value.line):
+            self._note_fits(source, Fits.MAYBE_SEVERAL)
         step = logged.next_step(value.step, series.latest.step)
         point = series.latest = Point(series.latest.place + 1, step, value.value)
         if point.place >= series.due:

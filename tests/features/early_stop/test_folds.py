@@ -126,6 +126,25 @@ def test_the_mean_after_each_fold_stops_a_poor_trial_and_one_named_fold_is_a_pla
     """)
 
 
+def test_boosting_rounds_stop_nothing_until_a_trial_has_shown_all_its_folds(lab):
+    """Trial 1 learns slowly and wins, and all of it runs during trial 0's first fold."""
+    source = """
+        def objective(trial):
+            folder = Path(gpusched.current().dir).parent
+            while trial.number and not (folder / "ended-0").exists():
+                time.sleep(0.02)
+            for round, loss in enumerate([[3, 2, 1], [9, 8, 7, 0]][trial.number], 1):
+                print(f"[{round}] valid_0's l2: {loss}")
+            (folder / f"ended-{trial.number}").touch()
+            while not (folder / "ended-1").exists():
+                time.sleep(0.02)
+            return loss
+    """
+    options = "--cpu-slots", 2, "--trials", 2, "--early-stop", "l2:min", "--trial-timeout", 60
+    lab.run(source, *options)
+    assert [trial["values"] for trial in lab.trials()] == [[1], [0]]
+
+
 def test_lines_that_mix_two_quantities_stop_nothing(lab):
     source = """
         def objective(trial):
