@@ -16,9 +16,9 @@ from gpusched._api.before_search import leaving_script
 from gpusched._api.features import (
     current_allocation,
     hooks_for,
-    lost_on_resume,
     open_artifacts,
     prepared_for,
+    restore_variables,
 )
 from gpusched._api.history import CallPosition, locate_call
 from gpusched._api.search import Search
@@ -90,10 +90,8 @@ class Execution:
         self.position = locate_call(
             self.study, self._state, self._summary, self._settings, self._session.is_command
         )
-        for text in (
-            lost_on_resume(self.folder, self.position.call) if self.position.earlier else ()
-        ):
-            self._session.warn(text)
+        if self.position.earlier:
+            restore_variables(self._search, self.folder, self.position.call, self.position.is_done)
         if self.position.is_done:
             self._state.next_call = self.position.call + 1
             return

@@ -45,18 +45,20 @@ def prepared_for(search: "Search", folder: "RunFolder") -> Iterator[Prepared]:
 
         yield early_stopping(search, search.settings.early_stop)
     if not (search.settings.discard_state or search.runs_commands):
-        from gpusched._features.state.hook import bringing_state_home
+        from gpusched._features.state.hook import tracking_variables
 
-        yield bringing_state_home(search)
+        yield tracking_variables(search)
     if shares_files:  # after the variables, since it needs to know who holds each record
         yield shared_files(search)
 
 
-def lost_on_resume(folder: "RunFolder", call: int) -> Iterator[str]:
-    """Warnings for an `optimize` call that has run before."""
-    from gpusched._features.state import resume
+def restore_variables(search: "Search", folder: "RunFolder", call: int, is_done: bool) -> None:
+    """Brings back what the call did when it ran before. Raises SetupError if it cannot."""
+    if not (search.settings.discard_state or search.runs_commands):
+        from gpusched._features.state.results import restore
 
-    yield from filter(None, [resume.lost_on_resume(folder, call)])
+        work = search.work
+        restore(work.objective, work.study, search.hooks.callbacks, folder, call, is_done)
 
 
 def current_allocation() -> Allocation:

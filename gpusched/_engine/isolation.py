@@ -30,6 +30,7 @@ class Isolation:
         self.open_trials: set[int] = set()  # those that have been asked for, and not yet told
         self.transactions: dict[int, Transaction] = {}
         self.more_to_come = True
+        self.may_discard_lone_attempts = False  # Then even their files must be observed.
         self.record_holders: dict[str, int] = {}
         """For each variable that is kept as a record, the trial whose value stands."""
         self._recorder, self._changed = recorder, changed

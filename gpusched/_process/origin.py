@@ -22,8 +22,7 @@ from gpusched._worker.start.template import Template
 from gpusched._worker.trial import run_trial, unbuffer_native_output
 
 if TYPE_CHECKING:
-    from gpusched._process.payload import Packed
-    from gpusched._worker.start.library_settings import Step
+    from gpusched._process.payload import NamedSteps, Packed
 
 
 def _described(thread: str | None) -> str | None:
@@ -44,19 +43,19 @@ class Origin:
         self._snapshot: int | None = None
         self._interpreters: list[subprocess.Popen[bytes]] = []
         self._environment, self._cwd = dict(os.environ), os.getcwd()
-        self._settings: list[tuple[str, Step]] | None = None
+        self._settings: NamedSteps | None = None
         self.connection: socket.socket | None = None
         obstacle = self._obstacle_to_fork(method)
         if obstacle is None:
             self.method = "fork"
             self.connection = self._take_snapshot()
-            self.libraries = foreseeable_imports(work.objective)
+            self.libraries = foreseeable_imports(work.snapshot.words)
             return
         self.method = "spawn" if method == "spawn" else "forkserver"
         self._obstacle = obstacle
-        from gpusched._worker.start.library_settings import read_settings
+        from gpusched._process.payload import read_settings
 
-        self._settings = list(read_settings())  # here, since some belong to the caller's thread
+        self._settings = read_settings()  # Some of them belong to the caller's thread.
         if method == "auto" and not in_notebook():  # a kernel is never forked, so say nothing there
             self.notices.insert(0, Notice(f"Trials start by forkserver, not fork: {obstacle}."))
 
@@ -84,7 +83,7 @@ class Origin:
 
     def _take_snapshot(self) -> socket.socket:
         remote.warm_up(self._work.study)
-        inherited, generators = InheritedState(), generators_of(self._work.objective)
+        inherited, generators = InheritedState(), generators_of(self._work.snapshot)
         ours, theirs = socket.socketpair()
         with theirs:
             self._snapshot = forking.fork()
@@ -93,7 +92,8 @@ class Origin:
                     ours.close()
                     note_generators(generators)
                     unbuffer_native_output()
-                    Template(theirs, inherited, partial(run_trial, lambda: self._work)).serve()
+                    attempt = partial(run_trial, lambda: self._work)
+                    Template(theirs, inherited, attempt, self._work.between_trials).serve()
                 finally:
                     os._exit(1)
         return ours
@@ -105,7 +105,6 @@ class Origin:
 
             self._packed = pack(self._work, why_no_fork, self._settings)
             self.libraries = self._packed.libraries
-            self.notices += [Notice(text, warning=True) for text in self._packed.warnings]
         ours, theirs = socket.socketpair()
         descriptors = theirs.fileno(), self._packed.descriptor
         arguments = self.method, *map(str, descriptors)

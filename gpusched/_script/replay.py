@@ -90,7 +90,7 @@ class Replay(Rerun):
             if self.session.settings.ddp:  # as the only rank, so that the debugger has the terminal
                 os.environ.update(torchrun_variables(0, 1, "replay"), MASTER_PORT="0")
             say([f"Replaying trial {number}{bracketed(self._trial.params)}"])
-            note_generators(generators_of(work.objective))
+            note_generators(generators_of(work.snapshot))
             apply_seeds(seeds)
             work.objective = self._debugged(work.objective) if self._debug else work.objective
             outcome, _ = call_objective(work, trial)

@@ -6,7 +6,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from gpusched._api.features import restore_private_paths
+from gpusched._api.features import restore_private_paths, restore_variables
 from gpusched._api.file_backup import WAY_OUT, protects_files, storage_files
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
@@ -83,6 +83,8 @@ class Rerun(ABC):
             self._copies[storage].grow(study, size)
         if is_in_memory(storage) and state.folder.journal.exists():
             restore(study, state.folder.journal, size)
+        if recorded and not is_target:
+            restore_variables(search, state.folder, call, is_done=True)
         if layer.is_active() and not is_target:  # the script may now read what those trials wrote
             layer.put_back(["/"])
         elif layer.is_active():

@@ -4,10 +4,7 @@ import gc
 import sys
 from contextlib import suppress
 from importlib.util import find_spec
-from types import FunctionType
 from typing import Any
-
-from gpusched._worker.references import names_in_code, reachable_from
 
 _DEVICE_CACHES = ("_setup_devices", "__cached__setup_devices")  # the second in transformers 4
 
@@ -38,16 +35,10 @@ def cpu_only_warning(build: str) -> str:
     )
 
 
-def foreseeable_imports(objective: object) -> list[str]:
+def foreseeable_imports(names: set[str]) -> list[str]:
     """Names what to preload: PyTorch's optimizers import some 800 modules on first use."""
     if "torch" not in sys.modules:
         return []
-    names: set[str] = set()
-    for _, value in reachable_from(objective):
-        if type(value) is FunctionType:
-            names |= names_in_code(value.__code__)
-        elif type(value) is type:
-            names.update(str(value.__module__).split("."))
     may_set_variables = not names.isdisjoint(("environ", "putenv", "load_dotenv"))
     return ["torch._dynamo"] if "optim" in names and not may_set_variables else []
 

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import optuna
@@ -24,6 +25,7 @@ from gpusched._model.units import counted
 from gpusched._worker import exceptions
 from gpusched._worker.client import Suspended
 from gpusched._worker.context import as_float
+from gpusched._worker.objects.snapshot import Snapshot
 from gpusched._worker.tracebacks import users_line, users_traceback
 
 Objective = Callable[[optuna.Trial], Any]
@@ -47,6 +49,16 @@ class Work:
     objective: Objective
     catch: tuple[type[BaseException], ...] = ()
     extensions: list[Extension] = field(default_factory=list)  # the first is the outermost
+    # Called in a fork's supervisor with the last attempt's variables. Later trials see the effect.
+    between_trials: list[Callable[[dict[str, str]], None]] = field(default_factory=list)
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        """All that the objective can reach, as it was when this was first asked for."""
+        return Snapshot.of(self.objective, self.study)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "snapshot"}
 
 
 def call_objective(work: Work, trial: optuna.Trial) -> tuple[Outcome, str]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy.random
 
+from gpusched._worker.objects.snapshot import Snapshot
 from gpusched._worker.patches import on_import
-from gpusched._worker.references import reachable_from
 
 _LIBRARIES = ("random", "numpy", "torch", "tensorflow")
 _generators: list[object] = []
@@ -58,12 +58,11 @@ def note_generators(generators: list[object]) -> None:
     _generators[:] = generators
 
 
-def generators_of(objective: object) -> list[object]:
+def generators_of(snapshot: Snapshot) -> list[object]:
     """The generator objects within its reach."""
     kinds = {random.Random, numpy.random.RandomState, numpy.random.Generator}
     kinds.add(getattr(sys.modules.get("torch"), "Generator", random.Random))
-    found = {id(value): value for _, value in reachable_from(objective) if type(value) in kinds}
-    return list(found.values())
+    return [value for value in snapshot.objects.values() if type(value) in kinds]
 
 
 def _reseed(generator: Any, number: int) -> None:

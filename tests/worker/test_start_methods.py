@@ -1,8 +1,6 @@
 """What `auto` chooses, what templates learn, and what reaches a new interpreter."""
 
-import itertools
 import json
-import re
 
 import pytest
 
@@ -117,16 +115,62 @@ def test_an_unpicklable_capture_works_under_fork(lab):
 def test_an_unpicklable_capture_is_named_once_before_any_trial(lab):
     thread = "threading.Thread(target=time.sleep, args=[600], name='loader', daemon=True).start()"
     job = lab.run(UNPICKLABLE + thread, "--cpu-slots", 1, "--trials", 5, status=2)
-    assert job.err.count("`trainer.parts['lock']` cannot be pickled") == 1
+    assert job.err.count("`trainer.parts` cannot be pickled") == 1
     assert "another thread (loader)" in job.err and "inside the objective" in job.err
     assert not (lab.path / "gpusched-runs").exists()
 
 
-def test_what_an_own_module_cannot_send_is_named(lab):
-    lab.write("import threading\nLOCK, SIZE = threading.Lock(), 1", "cfg.py", prelude="")
-    source = "import cfg\ncfg.SIZE = 4\ndef objective(trial):\n    return cfg.SIZE"
-    job = lab.run(source, "--cpu-slots", 1, "--trials", 1, "--start-method", "forkserver")
-    assert "cfg.LOCK" in job.err and lab.study().best_value == 4
+def test_what_an_own_module_cannot_send_stops_the_run_only_if_it_has_changed(lab):
+    lab.write("import threading\nSTATE, SIZE = {'lock': threading.Lock()}, 1", "cfg.py", prelude="")
+    source = "import cfg\ncfg.SIZE = 4\ndef objective(trial):\n    return cfg.SIZE + len(cfg.STATE)"
+    options = "--cpu-slots", 1, "--trials", 1, "--start-method", "forkserver"
+    assert "Warning" not in lab.run(source, *options).err and lab.study().best_value == 5
+    changed = lab.run(source + "\ncfg.STATE['rate'] = 2", *options, status=2)
+    assert "`cfg.STATE` cannot be pickled" in changed.err
+
+
+def test_what_the_script_has_set_in_any_library_arrives(lab):
+    library = """
+    LIMIT, OPTIONS, _scale, _mode, _tables = 1, {"a": 0}, 1, "slow", {}
+
+    def configure(scale):
+        global _scale
+        _scale = scale
+
+    def register(name):
+        _tables[name] = 1
+
+    class _Holder:
+        level = 0
+
+    def set_level(level):
+        _Holder.level = level
+
+    def get_level():
+        return _Holder.level
+
+    def state():
+        return [LIMIT, OPTIONS, _scale, _tables, get_level()]
+    """
+    lab.write(library, "site-packages/library.py", prelude="")
+    source = """
+    sys.path.append(os.path.abspath("site-packages"))
+    import library, numpy as np
+    from library import configure
+    library.LIMIT, library.OPTIONS["a"] = 2, 3
+    configure(4), library.set_level(5)
+    library.register("mine")
+    np.set_printoptions(precision=2)
+    data = np.zeros(4)
+    tail = data[2:]
+
+    def objective(trial):
+        data[3] = 7
+        trial.set_user_attr("seen", [*library.state(), str(np.ones(1) / 3), tail[1]])
+        return 0
+    """
+    lab.run(source, "--cpu-slots", 1, "--trials", 1, "--start-method", "forkserver")
+    assert lab.study().trials[0].user_attrs["seen"] == [2, {"a": 3}, 4, {"mine": 1}, 5, "[0.33]", 7]
 
 
 def test_large_data_is_sent_at_most_once_and_each_trial_has_its_own_view(lab, method):
@@ -243,7 +287,7 @@ def scales():
 """
 
 
-def test_what_a_package_changed_in_place_arrives_or_is_named(lab, tmp_path_factory):
+def test_what_a_package_changed_in_place_arrives_or_stops_the_run(lab, tmp_path_factory):
     project = tmp_path_factory.mktemp("project")
     origin = {"url": project.as_uri(), "dir_info": {"editable": True}}
     lab.write(json.dumps(origin), "vendor/edited-1.dist-info/direct_url.json", prelude="")
@@ -268,7 +312,8 @@ def test_what_a_package_changed_in_place_arrives_or_is_named(lab, tmp_path_facto
         return 0
     """
     job = lab.run(source, "--cpu-slots", 1, "--trials", 1, "--start-method", "forkserver")
-    assert lab.study().trials[0].user_attrs["seen"] == [[2, 2], [3, 3], [4, 1]]
-    named = set(re.findall(r"(\w+)\.registry\.(\w+)", job.err))
-    lost = itertools.product(["edited", "targeted", "large"], ["GUARDED", "LAZY"])
-    assert named == {*lost, ("large", "_PRIVATE")}
+    assert lab.study().trials[0].user_attrs["seen"] == [[2, 2], [3, 3], [4, 4]]
+    assert "Warning" not in job.err
+    source = source.replace("return 0", "return edited.registry.GUARDED.level")
+    job = lab.run(source, "--cpu-slots", 1, "--trials", 1, "--start-method", "forkserver", status=2)
+    assert "`edited.registry.GUARDED` cannot be pickled" in job.err

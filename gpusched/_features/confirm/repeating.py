@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
-from gpusched._api.features import lost_on_resume
 from gpusched._api.provenance import changes_since
 from gpusched._features.confirm.flags import SEARCH_ONLY
 from gpusched._features.confirm.seeding import Repeat
@@ -121,7 +120,6 @@ class RepeatCommand(Rerun):
         self._own_flags = {k: v for k, v in flags.items() if k != "rerun_failed"}
         self._direction = self._run.directions[request.objective or 0]
         self._planned: tuple[RunFolder, Plan] | None = None  # once the program is at the call
-        self._lacks_state = False
         self._stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
 
     @abstractmethod
@@ -154,13 +152,7 @@ class RepeatCommand(Rerun):
         run_and_exit(program, self.session)
 
     def _on_call(self, search: Any) -> bool:
-        if self._planned:
-            return False
-        state = self.session.state_of(search.work.study, search.settings)
-        lost = [*lost_on_resume(state.folder, state.next_call or 0)]
-        super()._on_call(search)  # at the call that is repeated, this does not return
-        self._lacks_state |= bool(lost)
-        return True
+        return not self._planned and super()._on_call(search)
 
     def _at_call(self, search: "Search") -> NoReturn:
         try:
@@ -241,11 +233,6 @@ class RepeatCommand(Rerun):
         if len(numbers) < self._request.top:
             yield f"The study's complete trials have only {counted(len(numbers), 'parameter set')}."
         yield from changes_since(run, min(numbers))
-        if self._lacks_state:
-            yield (
-                "The trials of earlier optimize calls changed the script's variables. The repeats "
-                "ran without those changes."
-            )
         if others := [n for n in numbers if n not in run.trials or run.trials[n].call != call]:
             yield (
                 f"All ran with the objective of trial {self._trial.number}'s optimize call. The "

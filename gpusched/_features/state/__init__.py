@@ -1,1 +1,1 @@
-"""Brings what trials change in the user's variables home to the script's process."""
+"""Gives a script's variables the values that plain Python would, although trials overlap."""

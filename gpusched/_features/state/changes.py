@@ -1,257 +1,223 @@
-"""What has changed in an object since it was last looked at, and making the same change again."""
+"""What has changed since a snapshot, found by value, and how to make the same change elsewhere."""
 
-from collections import Counter
+import enum
+import numbers
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from numbers import Real
+from dataclasses import dataclass
 from operator import is_
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 
-from gpusched._features.state import shapes
-from gpusched._features.state.graph import Node
-from gpusched._features.state.shapes import MISSING, Sample, Shape
-from gpusched._features.state.usage import Key, Target, Usage, is_counter
+from gpusched._features.state import arrays, gpu_values
+from gpusched._worker.objects import frames, kinds
+from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM, MISSING, Contents, Kind, Step
+from gpusched._worker.objects.snapshot import Snapshot, contents_of
 
 
-class Put(NamedTuple):
-    key: Any
-    value: Any  # MISSING if the key was removed
-    added: Any = MISSING  # to a counter
-    was_empty: bool = False  # the key was missing, or held None
-    is_implied: bool = False  # it was assigned the value that it had already
-    beaten: Any = None  # its old value, if that is a record which the trial has broken
+class Op(enum.Enum):
+    PUT = enum.auto()  # sets or removes an item or attribute
+    SET = enum.auto()  # sets one through the object's own code, as a library's config needs
+    ADD = enum.auto()  # adds to an item or attribute
+    EXTEND = enum.auto()  # adds items to a list, deque or set
+    CELLS = enum.auto()  # sets some cells of an array
+    ROWS = enum.auto()  # sets rows of a frame by their labels
+    NEW_ROWS = enum.auto()  # adds rows at the end of a frame
+    REPLACE = enum.auto()  # gives the object other items altogether
+    NATIVE = enum.auto()  # it cannot be made elsewhere
 
 
-class Extend(NamedTuple):
-    start: int
-    items: list[Any]
+@dataclass
+class Change:
+    op: Op
+    owner: Any
+    step: Step | None = None
+    value: Any = None
+    old: Any = MISSING  # it stays in the process that found the change
 
 
-class Remove(NamedTuple):
-    items: list[Any]
+def changes_in(snapshot: Snapshot, values: Iterable[Any]) -> Iterator[Change]:
+    """Apart from those to the numbers of arrays."""
+    for value in values:
+        before = snapshot.contents[id(value)]
+        if type(value) is tuple or (kind := kinds.kind_of(value)) is Kind.BOOKKEEPING:
+            continue
+        if kind is Kind.FRAME:
+            yield from _in_frame(value, before.items) if before.items.differs(value) else ()
+            continue
+        now = contents_of(value, kind)
+        if kind is Kind.NATIVE:
+            yield from [Change(Op.NATIVE, value)] if now.items != before.items else ()
+            continue
+        if now.items is not None and not _same(before.items, now.items):
+            yield from _in_items(value, before.items, now.items)
+        if not _same(before.attributes, now.attributes):
+            puts = _puts(value, ATTRIBUTE, before.attributes, now.attributes)
+            # An import binds a module anew in each process.
+            yield from (each for each in puts if not kinds.is_module(each.value))
 
 
-class Refill(NamedTuple):
-    contents: Any
-    steps: "list[Change] | None" = None  # for an object that others have changed too
+def _same(old: Any, new: Any) -> bool:
+    if len(old) != len(new) or isinstance(old, frozenset):
+        return isinstance(old, frozenset) and old == new
+    same_values = not isinstance(old, dict) or all(map(is_, old.values(), new.values()))
+    return same_values and all(map(is_, old, new))
 
 
-class Elements(NamedTuple):
-    """Of an array, by their flat indices."""
-
-    indices: Any
-    values: Any
-    added: Any = MISSING
+def _puts(owner: Any, how: str, old: dict[Any, Any], new: dict[Any, Any]) -> Iterator[Change]:
+    for key in [*(key for key in old if key not in new), *new]:
+        if (before := old.get(key, MISSING)) is not (now := new.get(key, MISSING)):
+            yield Change(Op.PUT, owner, (how, key), now, before)
 
 
-class InPlace(NamedTuple):
-    """A change that cannot be made again."""
+def _in_items(owner: Any, old: Any, new: Any) -> Iterable[Change]:
+    if isinstance(old, dict):
+        kept = [key for key in old if key in new]
+        if [*new][: len(kept)] == kept:
+            return _puts(owner, ITEM, old, new)
+    elif (more := growth(old, new)) is not None:
+        return [Change(Op.EXTEND, owner, None, more)]
+    elif isinstance(old, tuple) and len(old) == len(new) and not isinstance(owner, deque):
+        puts = [*_puts(owner, ITEM, dict(enumerate(old)), dict(enumerate(new)))]
+        if not is_reordering([put.old for put in puts], [put.value for put in puts]):
+            return puts
+    return [Change(Op.REPLACE, owner, None, new, old)]
 
 
-Change = Put | Extend | Remove | Refill | Elements | InPlace
-Changed = tuple[Node, Change]
-_KEYED = (*shapes.NAMED, Shape.DICT, Shape.LIST)
+def _in_frame(frame: Any, before: frames.FrameCopy) -> Iterable[Change]:
+    if not before.is_exact:
+        return [Change(Op.REPLACE, frame, None, frame.copy())]
+    if columns := frames.new_columns(before.frame, frame):
+        return [Change(Op.SET, frame, (ITEM, name), column) for name, column in columns.items()]
+    rows = frames.changed_rows(before.frame, frame)
+    op, value = (Op.ROWS, rows) if rows else (Op.REPLACE, frame.copy())
+    return [Change(op, frame, None, value, before.frame)]
 
 
-def _same(one: Any, other: Any) -> bool:
-    return len(one) == len(other) and all(map(is_, one, other))
+def of_array(found: arrays.ArrayChange) -> Change:
+    array = found.array
+    if found.cells is None:
+        return whole(array)
+    return Change(Op.CELLS, array, None, found.cells, found.old_values)
 
 
-def changes_in(node: Node, before: Any, usage: Usage) -> list[Change]:
-    """`before` is what `node.look` gave earlier."""
-    if node.shape is None:
-        return [] if node.look() == before else [InPlace()]
-    if isinstance(before, Sample):
-        return _sampled_changes(node, node.shape, before)
-    if node.shape is Shape.ARRAY:
-        return _array_changes(node, before, usage)
-    now = node.look()
-    if _same(now, before) and (node.shape is Shape.LIST or _same(now.values(), before.values())):
-        return []
-    if node.shape not in shapes.NAMED and not usage.refilled.isdisjoint(node.names):
-        return [Refill(now)]
-    if node.shape is Shape.LIST:
-        return _list_changes(node, before, now, usage)
-    puts: list[Change] = [*_puts(node, before, now, usage)]
-    if node.shape is Shape.DICT:
-        order = [*filter(now.__contains__, before), *(key for key in now if key not in before)]
-        if order != list(now):
-            return [Refill(now, puts)]
-    return puts
+def whole(owner: Any) -> Change:
+    """The change that gives an object its present items."""
+    kind = kinds.kind_of(owner)
+    if kind is Kind.TENSOR:
+        value = owner.detach() if arrays.is_array(owner) else gpu_values.on_host(owner)
+    elif kind is Kind.ARRAY:
+        value = numpy.asarray(owner).view()
+    else:
+        value = owner.copy() if kind is Kind.FRAME else kinds.items_of(owner)
+    return Change(Op.REPLACE, owner, None, value)
 
 
-def _puts(node: Node, before: dict[Any, Any], now: dict[Any, Any], usage: Usage) -> Iterator[Put]:
-    for key in [*(key for key in before if key not in now), *now]:
-        old, new = before.get(key, MISSING), now.get(key, MISSING)
-        if old is not new and not (node.shape in shapes.NAMED and _is_pythons(key, new)):
-            yield put_of(node, key, old, new, usage)
+def growth(old: Any, new: Any) -> Any:
+    """What has been added to one value to give the other. None if it is no addition."""
+    is_number = isinstance(old, numbers.Number) and not isinstance(old, bool)
+    if is_number and (old == 0 or isinstance(new, numbers.Number)):
+        return new if old == 0 else new - old if old - old == 0 else None
+    if type(old) is not type(new):
+        return None
+    if type(old) in (str, bytes):
+        return new[len(old) :] if new.startswith(old) else None
+    if type(old) in (list, tuple):
+        return new[len(old) :] if _same(old, new[: len(old)]) else None
+    return new - old if type(old) in (set, frozenset) and new >= old else None
 
 
-def _is_pythons(name: str | None, value: object) -> bool:
-    """As `__warningregistry__`, or a submodule that an import has set on its package."""
-    is_submodule = isinstance(value, ModuleType) and value.__name__.endswith(f".{name}")
-    return is_submodule or str(name).startswith("__")
+def is_reordering(old: Any, new: Any) -> bool:
+    """Whether the two have the same items or rows."""
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, list | tuple):
+        return Counter(map(_identity, old)) == Counter(map(_identity, new))
+    if kinds.kind_of(old) is Kind.FRAME:
+        try:
+            return arrays.same_rows(frames.row_hashes(old), frames.row_hashes(new))
+        except TypeError:  # the cells cannot be hashed
+            return False
+    views = [arrays.raw(each) for each in (old, new) if arrays.is_array(each)]
+    return bool(views) and not any(view is None for view in views) and arrays.same_rows(*views)
 
 
-def put_of(node: Node, key: Any, old: Any, new: Any, usage: Usage) -> Put:
-    writes = usage.writes_to(node.names, node.word_for(key))
-    counts = is_counter(writes) or isinstance(node.owner, Counter)
-    was_empty = old is MISSING or old is None
-    added = MISSING
-    if counts and new is not MISSING:
-        added = new if was_empty else _difference(new, old)
-    word = node.word_for(key)
-    is_compared = not usage.compared.isdisjoint([word] if isinstance(word, str) else node.names)
-    is_record = is_compared and isinstance(old, Real)
-    is_record = is_record and usage.always.isdisjoint(usage.targets(node.names, word))
-    return Put(key, new, added, was_empty, beaten=old if is_record else None)
+def _identity(item: object) -> object:
+    return (type(item), item) if type(item) in kinds.ATOMS else id(item)
 
 
-def _difference(new: Any, old: Any) -> Any:
-    try:
-        if isinstance(new, list | tuple):
-            return new[len(old) :] if _same(new[: len(old)], old) else MISSING
-        if isinstance(new, str | bytes):
-            return new[len(old) :] if new.startswith(old) else MISSING
-        if isinstance(new, dict):
-            is_kept = all(new[key] is value for key, value in old.items())
-            return {key: new[key] for key in new if key not in old} if is_kept else MISSING
-        return new - old
-    except Exception:
-        return MISSING
+def reorders(change: Change) -> bool:
+    if change.op is Op.CELLS:
+        old = (view := arrays.raw(change.owner)).copy()
+        old.reshape(-1)[change.value] = change.old
+        return arrays.same_rows(old, view)
+    return is_reordering(change.old, change.owner if change.op is Op.ROWS else change.value)
 
 
-def _list_changes(node: Node, before: list[Any], now: list[Any], usage: Usage) -> list[Change]:
-    size = len(before)
-    tail: list[Change] = [Extend(size, now[size:])] if len(now) > size else []
-    if _same(now[:size], before):
-        return tail
-    if len(now) >= size and usage.reordered.isdisjoint(node.names):
-        moved = [index for index in range(size) if now[index] is not before[index]]
-        if all(usage.targets(node.names, index) for index in moved):
-            return [*(put_of(node, i, before[i], now[i], usage) for i in moved), *tail]
-    added = _without(now, before)
-    return [Refill(now, [Remove(_without(before, now)), Extend(size, added)])]
+def for_sending(change: Change) -> Change:
+    """Leaves out the old value, and gives changed cells their new ones."""
+    if change.op is not Op.CELLS:
+        return Change(change.op, change.owner, change.step, change.value)
+    cells = numpy.flatnonzero(change.value)
+    return Change(Op.CELLS, change.owner, None, (cells, arrays.raw(change.owner).flat[cells]))
 
 
-def _without(items: list[Any], others: list[Any]) -> list[Any]:
-    left, rest = Counter(map(id, others)), []
-    for item in items:
-        left[id(item)] -= 1
-        if left[id(item)] < 0:
-            rest.append(item)
-    return rest
+def sent_values(lists: list[list[Change]]) -> tuple[Any, ...]:
+    """The objects that these changes give to variables, as opposed to copy from."""
+    return tuple(
+        change.value
+        for each in lists
+        for change in each
+        if change.op is not Op.CELLS and (change.step or kinds.kind_of(change.owner) is Kind.PLAIN)
+    )
 
 
-def _sampled_changes(node: Node, shape: Shape, before: Sample) -> list[Change]:
-    grown = shapes.length_of(node.owner) - before.length
-    is_kept = grown >= 0 and _same(shapes.sample(node.owner, shape, before.length)[1], before.items)
-    if not is_kept or (grown and shape is Shape.SET):
-        return [Refill(shapes.contents(node.owner, shape))]
-    items = shapes.last_items(node.owner, shape, grown) if grown else []
-    if shape is Shape.DICT:
-        return [Put(key, value, was_empty=True) for key, value in items]
-    return [Extend(before.length, items)] if items else []
+def apply(change: Change) -> None:
+    owner, step, value = change.owner, change.step, change.value
+    match change.op:
+        case Op.PUT if step:
+            kinds.put(owner, step, value)
+        case Op.SET if step:
+            owner.__setitem__(step[1], value) if step[0] == ITEM else setattr(owner, step[1], value)
+        case Op.ADD if step:
+            old = kinds.part_at(Contents(owner, kinds.attributes_of(owner)), step)
+            is_set = isinstance(old, set | frozenset)
+            kinds.put(
+                owner, step, value if old is MISSING else old | value if is_set else old + value
+            )
+        case Op.EXTEND:
+            _base_of(owner).update(owner, value) if isinstance(owner, set) else owner.extend(value)
+        case Op.CELLS:
+            arrays.raw(owner).flat[value[0]] = value[1]
+        case Op.ROWS | Op.NEW_ROWS:
+            for label, row in value:
+                owner.loc[label if change.op is Op.ROWS else len(owner)] = row
+        case Op.REPLACE:
+            _replace(owner, value)
 
 
-def _array_changes(node: Node, before: Any, usage: Usage) -> list[Change]:
-    now = node.owner
-    if (now.shape, now.dtype) != (before.shape, before.dtype):
-        return [InPlace()]
-    if (new := now.tobytes()) == (old := before.tobytes()):
-        return []
-    writes = [w for (owner, _), w in usage.writes.items() if owner in node.names]
-    counts = is_counter(set().union(*writes)) and now.dtype.kind in "iufc"
-    if not (counts or usage.refilled.isdisjoint(node.names)):
-        return [Refill(now.copy())]
-    differing = numpy.frombuffer(new, "u1") != numpy.frombuffer(old, "u1")  # NaN equals NaN
-    indices = numpy.flatnonzero(differing.reshape(now.size, -1).any(axis=1))
-    values = now.flat[indices]
-    return [Elements(indices, values, values - before.flat[indices] if counts else MISSING)]
+def _base_of(container: Any) -> Any:
+    """The built-in class, whose methods a subclass cannot have changed."""
+    return next(kind for kind in type(container).__mro__ if kind.__module__ in _BUILT_IN)
 
 
-def implied_by(changed: list[Changed], nodes: list[Node], usage: Usage) -> Iterator[Changed]:
-    """The assignments that must have been made too, although they left no trace.
-
-    Without them the better of two trials would keep `best_loss`, and the other `best_optimizer`.
-    """
-    implied = set(usage.always)
-    done = {(node, change.key) for node, change in changed if isinstance(change, Put)}
-    refilled = {(name, Key.WHOLE) for n, c in changed if isinstance(c, Refill) for name in n.names}
-    for target in refilled | {target for each in changed for target in targets_of(*each, usage)}:
-        implied |= usage.assigned_with(target)
-    owners, edited = {owner for owner, _ in implied}, {node for node, _ in changed}
-    found: dict[tuple[Target, ...], list[tuple[Node, Any, Any]]] = {}
-    for node in nodes if implied else ():
-        is_keyed = node.is_exact and node.shape in _KEYED
-        if not is_keyed or owners.isdisjoint(node.names) or isinstance(node.owner, Counter):
-            continue  # a Counter's `update` adds
-        now = node.look()
-        for key, value in enumerate(now) if node.shape is Shape.LIST else now.items():
-            targets = usage.targets(node.names, node.word_for(key))
-            if node.shape is not Shape.DICT:  # `update` is then a method of the user's
-                targets = [target for target in targets if target[1] is not Key.ALL]
-            if met := tuple(sorted(implied.intersection(targets), key=str)):
-                found.setdefault(met, []).append((node, key, value))
-    for owner in {owner for owner, key in implied if key is Key.WHOLE}:
-        match [node for node in nodes if owner in node.names and node.shape not in shapes.NAMED]:
-            case [node] if node.shape and node.is_exact and node not in edited:
-                yield node, Refill(node.look())
-    for places in found.values():
-        # `rows[i]["loss"] = x` fits every row, and says nothing of those that look untouched.
-        is_ambiguous = len({node for node, _, _ in places}) > 1
-        for node, key, value in places:
-            if (node, key) not in done and (node in edited or not is_ambiguous):
-                yield node, Put(key, value, is_implied=True)
+_BUILT_IN = ("builtins", "collections")
 
 
-def targets_of(node: Node, change: Change, usage: Usage) -> list[Target]:
-    return usage.targets(node.names, node.word_for(change.key)) if isinstance(change, Put) else []
-
-
-def is_flag(change: Change) -> bool:
-    return isinstance(change, Put) and isinstance(change.value, bool) and not change.is_implied
-
-
-def apply(node: Node, change: Change) -> None:
-    """To an object that is as the changed one was."""
-    assert node.shape
-    match change:
-        case Put(key, value):
-            shapes.put(node.owner, node.shape, key, value)
-        case Extend(start, items):
-            # A pickle that was made late in the run has the first of them already.
-            shapes.extend(node.owner, items[max(0, shapes.length_of(node.owner) - start) :])
-        case Refill(contents):
-            shapes.refill(node.owner, node.shape, contents)
-        case Elements(indices, values):
-            node.owner.flat[indices] = values
-
-
-def values_in(change: Change) -> Iterable[Any]:
-    match change:
-        case Put(_, value):
-            return [value]
-        case Extend(_, items):
-            return items
-        case Refill(dict(contents)):
-            return contents.values()
-        case Refill(list(items)):
-            return items
-    return ()
-
-
-def label_of(node: Node, change: Change) -> str:
-    """The variable that it belongs to."""
-    if isinstance(change, Put) and node.shape in shapes.NAMED:
-        return node.label_of(change.key)
-    return node.label
-
-
-def names_of(node: Node, change: Change) -> set[str]:
-    """Those by which code gets at the changed value."""
-    if isinstance(change, Put) and node.shape in shapes.NAMED:
-        return {str(node.word_for(change.key))}
-    return node.names
+def _replace(owner: Any, value: Any) -> None:
+    kind = kinds.kind_of(owner)
+    if kind is Kind.FRAME:
+        owner._update_inplace(value)
+    elif kind is Kind.TENSOR:
+        gpu_values.overwrite(owner, value)
+    elif kind is Kind.ARRAY:
+        owner.resize(value.shape, refcheck=False)
+        numpy.asarray(owner)[...] = value
+    elif isinstance(owner, dict | numpy.ndarray):
+        _base_of(owner).clear(owner) if isinstance(owner, dict) else None
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            kinds.put(owner, (ITEM, key), item)
+    else:
+        _base_of(owner).clear(owner)
+        apply(Change(Op.EXTEND, owner, None, value))

@@ -1,183 +1,186 @@
-"""In a trial's process: starts from the script's current state, and sends back what has changed."""
+"""In a trial's process: starts from the accepted changes, and writes down its own."""
 
+import gc
 import os
-import pickle
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import closing, contextmanager
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import msgspec
 import optuna
 
 from gpusched._features.state import changes, gpu_values
-from gpusched._features.state.changes import Changed, InPlace
-from gpusched._features.state.graph import Node
-from gpusched._features.state.late_imports import LateModules
-from gpusched._features.state.reach import Reach, follow
-from gpusched._features.state.usage import Target, Write
+from gpusched._features.state.accesses import READS, Accesses
+from gpusched._features.state.arrays import ArrayWatch
+from gpusched._features.state.deltas import CannotCarry, DeltaWriter
+from gpusched._features.state.log import Accepted, ChangeLog, Delta, Manifest, private
+from gpusched._features.state.reader import read_accesses
+from gpusched._features.state.replay import Replay
+from gpusched._features.state.rules import Judge, Stack
 from gpusched._model.assignment import FOLLOWER, assignment
-from gpusched._model.errors import one_line
-from gpusched._worker.client import remark
+from gpusched._worker.modules import is_library_file
+from gpusched._worker.objects.snapshot import Snapshot
+from gpusched._worker.objects.sources import Sources
 
-# Each names a file that the script's process holds open.
-CURRENT = "GPUSCHED_STATE_CURRENT"
-CHANGES = "GPUSCHED_STATE_CHANGES"
-STUDY = 0  # its key
-SAVE_IT = "Save it in gpusched.current().dir, and load it after optimize"
+VIEW = "GPUSCHED_VARIABLES"
 
 
-def cannot_come_home(label: str, reason: str, remedy: str) -> tuple[str, str]:
-    """The topic and the text."""
-    return f"state {label}", f"`{label}` does not come home from the trials: {reason}. {remedy}."
+class View(msgspec.Struct, frozen=True):
+    """The part of the log from which an attempt starts."""
+
+    folder: str
+    size: int
+    number: int
+    lowest_open: int  # no entry will come before those of lower trials
+    also_read: frozenset[str]  # variables to load, although no access was seen to read them
+
+    def has(self, entry: Accepted, delta: Delta) -> bool:
+        """A trial that runs again must not see what later trials have done."""
+        is_earlier = entry.number < self.number or entry.attempt is None or delta.form == "cached"
+        return is_earlier and (delta.is_read or delta.label in self.also_read)
 
 
-def _remark(topic: str, text: str) -> None:
-    remark(text, topic=topic)
+class Variables:
+    """The objective's variables in one process."""
+
+    def __init__(
+        self, objective: object, snapshot: Snapshot, sources: Sources | None = None
+    ) -> None:
+        self.snapshot, self.sources = snapshot, sources or Sources()
+        self._objective, self.functions = objective, [*self.snapshot.functions]
+        self._accesses: Accesses | None = None
+
+    @property
+    def accesses(self) -> Accesses:
+        if self._accesses is None:
+            found = read_accesses(self.snapshot, self.sources, [self._objective], self.functions)
+            self._accesses = found
+        return self._accesses
 
 
-class StateExtension:
-    def __init__(self, objective: object, reach: Reach) -> None:
-        self._objective, self._reach = objective, reach
-        self._objects, self._nodes, self._usage = reach.objects, reach.nodes, reach.usage
-        self._keys = {key: key for key in reach.objects}
-        self._for_gpu = gpu_values.tensors_read_by(reach.usage)
-        self._routes: Any = None
+class VariablesExtension:
+    def __init__(self, objective: object, variables: Variables) -> None:
+        self._objective, self._sources = objective, variables.sources
+        self._assigns = any(each.context.certain for each in variables.accesses.writes)
+        held = variables.snapshot.objects
+        self._for_gpu = [each for each in gpu_values.tensors_from_gpus() if id(each) in held]
+        self._variables: Variables | None = variables
+        self._replay: Replay | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Not the objects themselves: some may be impossible to pickle, and stay behind."""
-        return {"_objective": self._objective, "_for_gpu": self._for_gpu} | self._directions()
+        """A new interpreter takes a snapshot of its own copies."""
+        return vars(self) | {"_variables": None}
 
-    def _directions(self) -> dict[str, Any]:
-        nodes = [(id(n.owner), n.shape, n.label, n.names, n.is_exact) for n in self._nodes]
-        return {"_usage": self._usage, "_routes": (self._reach.routes(), nodes)}
+    def advance(self, environment: dict[str, str]) -> None:
+        """Makes the settled changes in a supervisor, so that not each of its trials has to."""
+        view = msgspec.json.decode(environment.get(VIEW, "null"), type=View | None)
+        if view and view.size and self._variables:
+            self._replay_for(view, self._variables).catch_up(
+                lambda entry, delta: entry.order < view.lowest_open and view.has(entry, delta),
+                plain_only=True,
+            )
+            gc.freeze()
 
-    def for_started_ranks(self) -> bytes:
-        """As RANK_SET_UP takes it."""
-        return pickle.dumps(partial(_catch_up_in_rank, self._directions()))
+    def _replay_for(self, view: View, variables: Variables) -> Replay:
+        self._replay = self._replay or Replay(variables.snapshot, ChangeLog(Path(view.folder)))
+        self._replay.log.read(view.size)
+        return self._replay
 
     @contextmanager
     def around(self, trial: optuna.Trial) -> Iterator[None]:
-        current, outbox = os.environ.get(CURRENT), os.environ.get(CHANGES)
-        if outbox is None:  # a replay
+        if VIEW not in os.environ or (given := assignment()) is None:  # a replay of one trial
             yield
             return
-        pid, late = os.getpid(), LateModules()
-        self._begin(trial.study, current)
+        view, pid = msgspec.json.decode(os.environ[VIEW], type=View), os.getpid()
+        variables = self._variables or Variables(
+            self._objective, Snapshot.of(self._objective, trial.study), self._sources
+        )
+        replay = self._replay_for(view, variables)
+        manifest = replay.log.manifest(given.number, given.attempt)
         try:
-            yield
-        finally:
-            if os.getpid() == pid and not os.environ.get(FOLLOWER):  # rank 0 speaks for the trial
-                try:
-                    self._send(outbox)
-                    for module, label in late.changed():
-                        reason = f"only the trials import {module}"
-                        _remark(*cannot_come_home(label, reason, "Import it at top level too"))
-                except Exception as error:
-                    text = f"What a trial changed in your variables is lost: {one_line(error)}"
-                    _remark("state lost", text)
-
-    def _begin(self, study: optuna.Study, current: str | None) -> None:
-        if self._routes:
-            routes, nodes = self._routes
-            self._objects = follow(routes, self._objective)
-            self._keys = {id(value): key for key, value in self._objects.items()}
-            self._nodes = [
-                Node(self._objects[k], *rest) for k, *rest in nodes if k in self._objects
-            ]
-        self._objects[STUDY], self._keys[id(study)] = study, STUDY
-        for tensor in self._for_gpu:
-            gpu_values.return_to_gpu(tensor, "torch")
-        stale = self._catch_up(current) if current else set()
-        for node in self._nodes:  # a fork has the others' from the script
-            if node.before is None or id(node.owner) in stale:
-                node.before = node.look()
-
-    def _catch_up(self, path: str) -> set[int]:
-        """The ids of the objects that it has changed."""
-        from gpusched._features.state.transfer import unpack
-
-        try:
-            with open(path, "rb") as file:
-                parcels = pickle.load(file)
-        except (OSError, MemoryError) as error:
-            text = "Trials see your variables as they were when optimize began"
-            _remark("state not read", f"{text}: {one_line(error)}")
-            parcels = []
-        stale = set()
-        while parcels:
-            labels, data = parcels.pop()
+            replay.catch_up(view.has)
+        except CannotCarry as obstacle:
+            _write(manifest, Manifest(obstacle=str(obstacle)))
+            raise
+        self._use_own_gpu(variables, given.number)
+        _watch_imports(variables.snapshot)
+        raised_at = None
+        with closing(ArrayWatch([*variables.snapshot.arrays.values()], may_fork=True)) as watch:
             try:
-                changed, objects, nodes = unpack(data, self._objects)
-                for owner, shape, change in changed:
-                    stale.add(id(owner))
-                    changes.apply(Node(owner, shape, "", set(), True), change)
-            except Exception as error:
-                _remark(
-                    f"state {labels[0]}",
-                    f"Trials see `{'`, `'.join(labels)}` as it was when optimize began: its "
-                    f"current value cannot be loaded there ({one_line(error)}). Keep plain data "
-                    "in it.",
-                )
-            else:
-                self._objects |= objects
-                self._keys |= {id(value): key for key, value in objects.items()}
-                self._nodes += nodes
-        return stale
+                yield
+            except BaseException as error:
+                frames = traceback.walk_tb(error.__traceback__)
+                raised_at = [(frame.f_code, line) for frame, line in frames]
+                raise
+            finally:
+                if os.getpid() == pid and not os.environ.get(FOLLOWER):  # rank 0's changes count
+                    self._send(variables, watch, manifest, raised_at)
 
-    def _send(self, path: str) -> None:
-        usage, changed = self._usage, list[Changed]()
-        for node in self._nodes:
-            for change in changes.changes_in(node, node.before, usage):
-                if isinstance(change, InPlace):
-                    self._keys.pop(id(node.owner), None)  # so a variable that names it gets a copy
-                    remedy = "If you need the change, assign a changed copy to a variable"
-                    reason = f"a {type(node.owner).__name__} is changed in place"
-                    _remark(*cannot_come_home(node.label, reason, remedy))
-                else:
-                    changed.append((node, change))
-        if not (changed or usage.always):
+    def _use_own_gpu(self, variables: Variables, number: int) -> None:
+        """Of what earlier searches left, only that which the objective computes with goes there."""
+
+        def is_read(value: object) -> bool:
+            matches = variables.accesses.concerning(value, None, number)
+            return any(each.access.use in READS for each in matches)
+
+        gpu_values.note_tensors(self._for_gpu)
+        gpu_values.move_to_gpu([*filter(is_read, self._for_gpu)])
+        for stand_in in filter(is_read, gpu_values.stand_ins()):
+            variables.snapshot.replace(stand_in, stand_in.load())
+
+    def _send(
+        self, variables: Variables, watch: ArrayWatch, path: Path, raised_at: Stack | None
+    ) -> None:
+        snapshot, number = variables.snapshot, int(path.name.partition("-")[0])
+        try:
+            found = [*map(changes.of_array, watch.changes())]
+            found += changes.changes_in(snapshot, [*snapshot.objects.values()])
+            if not (found or self._assigns):
+                return
+            verdicts = Judge(snapshot, variables.accesses, number).verdicts(found, raised_at)
+            stem = path.name.rpartition("-")[0]
+            manifest = Manifest(tuple(DeltaWriter(snapshot, path.parent, stem).write(verdicts)))
+        except CannotCarry as obstacle:
+            manifest = Manifest(obstacle=str(obstacle))
+        except Exception as error:
+            traceback.print_exc()
+            manifest = Manifest(obstacle=str(CannotCarry("the variables", None, repr(error))))
+        if manifest != Manifest():
+            _write(path, manifest)
+
+
+def _write(path: Path, manifest: Manifest) -> None:
+    with open(path, "wb", opener=private) as file:
+        file.write(msgspec.json.encode(manifest))
+
+
+def _watch_imports(snapshot: Snapshot) -> None:
+    """Adds the user's modules that only the trial imports, as their import leaves them."""
+    execute, loading, loaded = SourceFileLoader.exec_module, list[object](), list[ModuleType]()
+
+    def exec_module(loader: Any, module: ModuleType) -> None:
+        if is_library_file(str(loader.path)):
+            execute(loader, module)
             return
-        changed += [*changes.implied_by(changed, self._nodes, usage)]
-        guards = {target for target, writes in usage.writes.items() if Write.SET_UP in writes}
-        flags = self._flags_among(changed, guards)
-        for flag in flags:
-            reason = "it guards a call that each trial's process may need to make for itself"
-            remedy = "If once is enough, make the call at top level"
-            _remark(*cannot_come_home(changes.label_of(*flag), reason, remedy))
-        if changed := _without(changed, flags):
-            with open(path, "wb") as file:
-                pickle.dump(self._pack(changed), file, pickle.HIGHEST_PROTOCOL)
+        loading.append(module)
+        try:
+            execute(loader, module)
+            loaded.append(module)
+        finally:
+            loading.pop()
+        while loaded and not loading:  # modules fill one another's registries while they load
+            snapshot.add_module(loaded.pop())
 
-    def _pack(self, changed: list[Changed]) -> list[tuple[list[str], object]]:
-        from gpusched._features.state.transfer import Packer
-
-        travel = gpu_values.Homeward(bool((given := assignment()) and given.gpus))
-        packer = Packer(self._keys, lambda group: travel)
-        parcels = packer.pack(changed, {})
-        for each, reason in packer.failed:
-            _remark(*cannot_come_home(changes.label_of(*each), reason, SAVE_IT))
-        failed = [each for each, _ in packer.failed]
-        # With `is_loaded` but without what was loaded, the next trial would fail.
-        lost = [target for each in failed for target in changes.targets_of(*each, self._usage)]
-        if flags := self._flags_among(changed, set().union(*map(self._usage.assigned_with, lost))):
-            parcels = packer.pack(_without(changed, failed + flags), {})
-            for flag in flags:
-                reason = f"it is set together with `{changes.label_of(*failed[0])}`, which does not"
-                _remark(*cannot_come_home(changes.label_of(*flag), reason, "Each trial sets both"))
-        return [(parcel.labels, parcel.data) for parcel in parcels]
-
-    def _flags_among(self, changed: list[Changed], targets: set[Target]) -> list[Changed]:
-        flags = (each for each in changed if changes.is_flag(each[1]))
-        return [f for f in flags if not targets.isdisjoint(changes.targets_of(*f, self._usage))]
+    SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
 
 
-def _catch_up_in_rank(directions: dict[str, Any], objective: object, study: optuna.Study) -> None:
-    """It has run the script again. With another `best` than rank 0, it would take other turns."""
-    extension = StateExtension.__new__(StateExtension)
-    vars(extension).update(directions, _objective=objective, _for_gpu=[])
-    extension._begin(study, os.environ.get(CURRENT))
-
-
-def _without(changed: list[Changed], others: list[Changed]) -> list[Changed]:
-    gone = {id(change) for _, change in others}
-    return [each for each in changed if id(each[1]) not in gone]
+def catch_up_in_rank(objective: object, study: optuna.Study) -> None:
+    """Gives a rank that has run the script again the same values as rank 0 has."""
+    view = msgspec.json.decode(os.environ[VIEW], type=View)
+    replay = Replay(Snapshot.of(objective, study), ChangeLog(Path(view.folder)))
+    replay.log.read(view.size)
+    replay.catch_up(view.has)

@@ -1,221 +1,317 @@
-"""In the script's process: takes in each trial's changes, and offers the result to later trials."""
+"""In the scheduler: accepts or discards each attempt's changes to the script's variables."""
 
+import math
 import os
 import pickle
-from collections import ChainMap
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
 
-import numpy
-import optuna
+import msgspec
 
-from gpusched._engine.mailbox import Notifier
+from gpusched._engine.attempt import Attempt
 from gpusched._engine.protocols import Hook
-from gpusched._features.state import changes, gpu_values
-from gpusched._features.state.changes import Changed, InPlace
-from gpusched._features.state.editions import Edition, OpenFile, Publisher
+from gpusched._features.state import conflicts, gpu_values, results
+from gpusched._features.state.accesses import Access, Use, suspects, value_at
+from gpusched._features.state.callbacks import CallbackWatch
+from gpusched._features.state.conflicts import EXCLUSIVE, Finding
+from gpusched._features.state.deltas import CannotCarry, cannot_carry, show_site
 from gpusched._features.state.extension import (
-    CHANGES,
-    CURRENT,
-    SAVE_IT,
-    STUDY,
-    StateExtension,
-    cannot_come_home,
+    VIEW,
+    Variables,
+    VariablesExtension,
+    View,
+    catch_up_in_rank,
 )
-from gpusched._features.state.graph import MOST_EDITED_OBJECTS, Node
-from gpusched._features.state.merging import Author, Merger, merit_of
-from gpusched._features.state.reach import Reach
-from gpusched._features.state.resume import note_changed
-from gpusched._features.state.shapes import Shape
+from gpusched._features.state.log import Accepted, Delta, Dropped, Manifest, Sweeper, private
+from gpusched._features.state.replay import Replay
+from gpusched._features.state.rules import may_be_assigned_unseen
 from gpusched._model.assignment import RANK_SET_UP
-from gpusched._model.errors import one_line
+from gpusched._model.errors import RunFailed, one_line
 from gpusched._model.outcome import Outcome
-from gpusched._record.recorder import Recorder
-from gpusched._study.factory import directions_of
+from gpusched._study.parts import Parts
 
 if TYPE_CHECKING:
     from gpusched._api.search import Search
-    from gpusched._engine.attempt import Attempt
-    from gpusched._study.parts import Parts
 
 
 @contextmanager
-def bringing_state_home(search: "Search") -> Iterator[Callable[["Parts"], Hook]]:
+def tracking_variables(search: "Search") -> Iterator[Callable[[Parts], Hook]]:
     work = search.work
-    reach = Reach(work.objective)
-    for node in reach.nodes:
-        # A library's object is looked at in the trial, which first fits some to its GPUs.
-        if node.shape or issubclass(type(node.owner), numpy.ndarray):
-            node.before = node.look()
-    if reach.usage.writes or len(reach.nodes) > 1:  # or each trial would import it
-        import_module("gpusched._features.state.transfer")
-    work.extensions.append(extension := StateExtension(work.objective, reach))
-    has_callbacks = bool(search.hooks.callbacks)
-    yield lambda parts: StateHook(reach, extension, work.study, has_callbacks, parts.recorder)
+    gpu_values.leave_gpu()
+    variables = Variables(work.objective, work.snapshot)
+    work.extensions.append(extension := VariablesExtension(work.objective, variables))
+    work.between_trials.append(extension.advance)
+    search.program_state[results.STORED] = True
+    yield partial(VariablesHook, variables, CallbackWatch(variables, search.hooks.callbacks))
 
 
-class StateHook(Hook):
-    def __init__(
-        self,
-        reach: Reach,
-        extension: StateExtension,
-        study: optuna.Study,
-        has_callbacks: bool,
-        recorder: Recorder,
-    ) -> None:
-        self._reach, self._extension, self._recorder = reach, extension, recorder
-        self._has_callbacks, self._directions = has_callbacks, directions_of(study)
-        self._objects = reach.objects | {STUDY: study}
-        self._nodes = {(id(node.owner), node.shape): node for node in reach.nodes}
-        self._merger = Merger(reach.usage, len(self._directions) == 1, self._warn)
-        keys = {id(value): key for key, value in self._objects.items()}
-        self._publisher = Publisher(reach, keys, self._warn)
-        self._running: dict[int, tuple[Edition, OpenFile]] = {}  # with the file for its changes
-        self._for_ranks: OpenFile | None = None
-        self._labels: set[str] = set()  # of all that trials and callbacks have changed
-        self._has_arrivals = False
-        self._unheard: list[int] = []  # trials with an attempt whose changes are lost
-        self._told = Notifier()
-        self._is_alone = recorder.summary.calls[-1].started.slots == 1
-        for label in reach.too_large:
-            reason = f"only the first {MOST_EDITED_OBJECTS:,} objects in it are compared"
-            self._warn(*cannot_come_home(label, reason, SAVE_IT))
+def _likely_conflicts(variables: Variables) -> list[Access]:
+    """The writes for which trials are likely to have to be accepted in order."""
+    accesses = variables.accesses
+    writes = [a for a in accesses.writes if not a.context.fill or a.use is Use.MUTATE]
+    unsure = [a for a in writes if a.use is Use.ASSIGN and a.context == type(a.context)()]
+    certain = {a.path for a in writes if a.use is Use.ASSIGN and a.context.certain}
+    hidden = [
+        a
+        for a in unsure
+        if a.path not in certain
+        and may_be_assigned_unseen(value_at(variables.snapshot, a.path), [a])
+    ]
+    return [*suspects(writes, accesses.reads), *hidden]
 
-    def _warn(self, topic: str, text: str) -> None:
-        self._recorder.say(text, True, topic)
 
-    # ---- on the event loop ----
+@dataclass
+class _Start:
+    """What an attempt began with, and what it has sent."""
 
-    async def before_attempt(self, attempt: "Attempt") -> None:
-        trials = self._recorder.summary.trials
-        while self._is_alone and any(  # another hook may be holding up the last trial's `tell`
-            trials[number].outcome and (self._has_callbacks or not outbox.is_empty())
-            for number, (_, outbox) in [*self._running.items()]
-            if number != attempt.number
-        ):
-            await self._told.next_notice().wait()
+    view: View
+    entries: int
+    manifest: Manifest | None = None
+    recheck: Callable[[], None] | None = None  # set while it is valid, but not yet accepted
+
+
+class VariablesHook(Hook):
+    def __init__(self, variables: Variables, callbacks: CallbackWatch, parts: Parts) -> None:
+        self._variables, self._callbacks = variables, callbacks
+        self._recorder, self._isolation = parts.recorder, parts.isolation
+        self._study_thread, self._disk_thread = parts.study_thread, parts.disk_thread
+        call = self._recorder.summary.calls[-1].started.call
+        self._log = results.new_log(self._recorder.folder, call)
+        self._replay, self._sweeper = Replay(variables.snapshot, self._log), Sweeper(self._log)
+        self._starts: dict[int, _Start] = {}
+        self._changed_by: dict[str, int] = {}  # for exclusive changes, the index of the last entry
+        self._settled: set[str] = set()
+        self._unread: set[str] = set()  # variables with changes that trials have not loaded
+        self._also_read: frozenset[str] = frozenset()
+        self._seen_by_callbacks: set[int] = set()
+        self._from_callbacks: dict[int, list[Accepted]] = {}
+        self._needless: deque[tuple[int, str]] = (
+            deque()
+        )  # files, each with the log's size at that time
+        self._fail = parts.scheduler.fail
+        likely = _likely_conflicts(variables)
+        self._in_order = bool(likely) or callbacks.need_order
+        # An attempt that is bound to be discarded would only waste its GPU and litter files.
+        self._on_probation = any(a.context.certain and not a.context.record for a in likely)
+        self._isolation.pause_overlap(self._on_probation)
+
+    # ---- an attempt's start ----
+
+    async def before_attempt(self, attempt: Attempt) -> None:
+        number, log = attempt.number, self._log
+        if self._isolation.is_serial and self._callbacks.accesses.writes:
+            await self._isolation.turn(number)  # another hook may be holding up the last `tell`
         if attempt.index:
-            self._unheard.append(attempt.number)
-        edition, outbox = self._running[attempt.number] = self._publisher.current, OpenFile()
-        attempt.variables[CHANGES] = os.fspath(outbox)
-        if edition.files:
-            attempt.variables[CURRENT] = os.fspath(edition.files[0])
-            if len(attempt.grant.gpus) != 1:
-                self._for_ranks = self._for_ranks or OpenFile(self._extension.for_started_ranks())
-                attempt.variables[RANK_SET_UP] = os.fspath(self._for_ranks)
+            self._forget_attempt(number, attempt.index - 1)
+        lowest = min(self._isolation.open_trials)
+        view = View(str(log.folder), log.size, number, lowest, self._also_read)
+        self._starts[number] = _Start(view, len(log.entries))
+        attempt.variables[VIEW] = msgspec.json.encode(view).decode()
+        if log.size and len(attempt.grant.gpus) != 1:
+            attempt.variables[RANK_SET_UP] = set_up = str(log.folder / "rank")
+            if not os.path.exists(set_up):
+                with open(set_up, "wb", opener=private) as file:
+                    pickle.dump(catch_up_in_rank, file)
 
-    def after_tell(self, number: int) -> None:
-        self._running.pop(number, None)
-        self._told.notify()
+    async def on_discard(self, attempt: Attempt) -> None:
+        self._starts.pop(attempt.number, None)
 
-    async def after_run(self) -> None:
-        if self._unheard and self._has_arrivals:
-            numbers = sorted(set(self._unheard))
-            which = ", ".join(map(str, numbers[:10])) + ", ..." * (len(numbers) > 10)
-            self._warn(
-                "state of ended attempts",
-                "Your variables lack what was changed by attempts that were killed or started "
-                f"again (trial{'s' * (len(numbers) > 1)} {which}). study.trials has every trial.",
-            )
-        with self._forgiving():
-            gpu_values.open_all()
+    def _forget_attempt(self, number: int, index: int) -> None:
+        was_resized = self._recorder.summary.trials[number].attempts[index].resized
+        if was_resized and self._log.manifest(number, index).exists():
+            text = "Your variables get only what a trial changes after its last change of GPUs."
+            self._recorder.warn(text)
+        self._disk_thread.submit(self._log.delete, f"{number}-{index}-*")
 
-    # ---- in the study's thread ----
+    # ---- its end ----
+
+    def on_result(self, attempt: Attempt) -> None:
+        manifest = self._manifest(attempt)
+        attempt.records = {each.record[0] for each in manifest.deltas if each.record}
+        is_open = self._in_order or manifest != Manifest() or self._unseen(attempt)
+        attempt.provisional |= bool(is_open)
+
+    def _manifest(self, attempt: Attempt) -> Manifest:
+        """Empty unless the objective has ended by itself, and has changed something."""
+        if (start := self._starts.get(attempt.number)) is None:
+            return Manifest()
+        if start.manifest is None:
+            try:
+                text = self._log.manifest(attempt.number, attempt.index).read_bytes()
+                start.manifest = msgspec.json.decode(text, type=Manifest)
+            except (FileNotFoundError, msgspec.DecodeError):  # it was killed while it wrote
+                return Manifest()
+        return start.manifest
+
+    def _unseen(self, attempt: Attempt) -> conflicts.Unseen:
+        if (start := self._starts.get(attempt.number)) is None:
+            return []
+        entries, number = self._log.entries, attempt.number
+        earlier = entries[: start.entries] if attempt.index else ()
+        later = [entry for entry in earlier if entry.number > number and entry.attempt is not None]
+        return [(e, d) for e in [*later, *entries[start.entries :]] for d in self._log.unvoided(e)]
+
+    async def validate(self, attempt: Attempt, outcome: Outcome) -> None:
+        number, isolation, manifest = attempt.number, self._isolation, self._manifest(attempt)
+        own = manifest.deltas
+        self._refuse_what_is_lost(manifest)
+        exclusive = [each for each in own if conflicts.is_exclusive(each, attempt.read_results)]
+        if (start := self._starts.get(number)) is None:
+            return
+        self._learn_from(start, exclusive, outcome)
+        if any(self._callbacks.may_see(each, number) for each in own):
+            self._seen_by_callbacks.add(number)
+        if exclusive or self._in_order or number in self._seen_by_callbacks:
+            await isolation.turn(number)
+
+        def judge() -> conflicts.Disagreement | None:
+            unseen = self._unseen(attempt)
+            return conflicts.disagreement(own, unseen, attempt.read_results, self._settled)
+
+        def is_decided() -> bool:
+            may_learn = isolation.any_running or (isolation.more_to_come and isolation.admits(None))
+            return not (may_learn and (found := judge()) and found.finding is Finding.UNPROVEN)
+
+        def check() -> None:
+            if found := judge():
+                self._discard(number, *found)
+
+        await isolation.wait(number, is_decided)
+        check()
+        start.recheck = check  # another hook may hold the attempt while others are accepted
+        if unread := {d.label for d in own if d.form in EXCLUSIVE} & self._unread:
+            self._also_read |= unread
+            self._unread -= unread
+            isolation.discard(number, f"it needs what earlier trials did to `{min(unread)}`")
+
+    def _learn_from(self, start: _Start, exclusive: list[Delta], outcome: Outcome) -> None:
+        """Tells a variable that changes once from one that every trial changes."""
+        seen = {label for label, index in self._changed_by.items() if index < start.entries}
+        others = (each.manifest for each in self._starts.values() if each is not start)
+        theirs = [delta for manifest in filter(None, others) for delta in manifest.deltas]
+        for delta in (each for each in exclusive if each.form == "exclusive"):
+            rivals = (d for d in theirs if (d.label, d.form) == (delta.label, delta.form))
+            if delta.label in seen or any(each.digest != delta.digest for each in rivals):
+                self._serialize(delta)
+        if outcome.state == "COMPLETE":
+            self._settled |= seen - {each.label for each in exclusive}
+
+    def _refuse_what_is_lost(self, manifest: Manifest) -> None:
+        if manifest.obstacle:
+            raise RunFailed(manifest.obstacle)
+        for delta in manifest.deltas:
+            if delta.left_behind and results.is_used_by_script(delta.label, self._variables):
+                raise RunFailed(delta.left_behind)
+            if self._has_other_nodes() and results.is_used_by_script(delta.label, self._variables):
+                reason = "each node runs the script, and would have only its own trials' changes"
+                raise RunFailed(cannot_carry(delta.label, delta.site, reason))
+
+    def _has_other_nodes(self) -> bool:
+        folder = self._recorder.folder
+        return folder.is_shared and len(folder.nodes()) > 1
+
+    def _discard(self, number: int, finding: Finding, delta: Delta) -> None:
+        if finding is Finding.CONFLICT:
+            self._serialize(delta)
+        else:
+            changed = f"`{delta.label}`{show_site(delta.site)}"
+            text = f"A trial has changed {changed}, so those that ran beside it run again."
+            self._recorder.say(text, warning=False, topic="stale variables")
+        self._isolation.discard(number, f"another trial changed `{delta.label}`")
+
+    def _serialize(self, delta: Delta) -> None:
+        self._isolation.serialize(
+            f"Trials run one at a time from now on, since each depends on what others do to "
+            f"`{delta.label}`{show_site(delta.site)}. To use all GPUs, make it a local variable, "
+            "or only append to a list, and read that after optimize. With --discard-state, trials "
+            "change no variable."
+        )
+
+    async def accept(self, attempt: Attempt, outcome: Outcome) -> None:
+        number, own = attempt.number, self._manifest(attempt).deltas
+        if start := self._starts.get(number):
+            start.recheck = None
+        if own:
+            voids = conflicts.voids(number, own, self._unseen(attempt))
+            self._write(Accepted(number, attempt.index, number, own, tuple(sorted(voids))))
+            self._disk_thread.submit(self._log.manifest(number, attempt.index).unlink)
+        if self._on_probation and not any(each.form in EXCLUSIVE for each in own):
+            self._on_probation = False
+            self._isolation.pause_overlap(False)
+
+    def _write(self, entry: Accepted) -> None:
+        self._log.write(entry)
+        holders = self._isolation.record_holders
+        for delta in self._log.live(entry):
+            if delta.record:
+                holder = holders.get(delta.record[0], -1)
+                has_lost = any(file.startswith(f"{holder}-") for file, _ in entry.voids)
+                holders[delta.record[0]] = entry.number if has_lost else max(holder, entry.number)
+            if not (delta.is_read or delta.label in self._also_read):
+                self._unread.add(delta.label)
+                self._isolation.may_discard_lone_attempts = True
+            if (
+                entry.attempt is None
+                and delta.form in EXCLUSIVE
+                and delta.label in self._changed_by
+            ):
+                self._serialize(delta)
+            if delta.form in EXCLUSIVE:
+                self._changed_by[delta.label] = len(self._log.entries) - 1
+        for recheck in [*filter(None, (start.recheck for start in self._starts.values()))]:
+            recheck()
+
+    # ---- its callbacks ----
 
     @contextmanager
     def around_tell(self, number: int, outcome: Outcome) -> Iterator[None]:
-        current = self._publisher.current
-        began, outbox = self._running.get(number, (current, None))
-        has_changes = outbox is not None and not outbox.is_empty()
-        if outbox and not has_changes and outcome.cause not in (None, "exception", "bad-value"):
-            self._unheard.append(number)
-        if not (has_changes or self._has_callbacks):
+        if not self._callbacks.accesses.all:
             yield
             return
-        arrived = current.arrived + 1
-        merit = merit_of(number, outcome, self._directions, arrived)
-        author, looks = Author(number, merit, began.arrived, arrived), []
-        with self._forgiving():
-            if outbox and has_changes:
-                self._take_in(outbox, began, author)
-            if self._has_callbacks:
-                looks = [(n, n.look()) for n in (*self._reach.nodes, *current.nodes)]
+        catch_up = number in self._seen_by_callbacks
         try:
-            yield
-        finally:
-            with self._forgiving():
-                by_callbacks = self._note_callbacks_changes(looks, author)
-                self._merger.take_back()
-                if has_changes or by_callbacks:
-                    editions = [current, *(each for each, _ in [*self._running.values()])]
-                    self._publisher.publish(arrived)
-                    self._merger.forget_up_to(min(each.arrived for each in editions))
+            with self._callbacks.watching(number, self._replay, catch_up) as entries:
+                self._from_callbacks[number] = entries
+                yield
+        except CannotCarry as obstacle:
+            raise RunFailed(str(obstacle)) from None
 
-    @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def after_tell(self, number: int) -> None:
+        self._starts.pop(number, None)
+        self._seen_by_callbacks.discard(number)
         try:
-            yield
-        except Exception as error:
-            self._warn(
-                "state lost", f"What a trial changed in your variables is lost: {one_line(error)}"
+            for entry in self._from_callbacks.pop(number, ()):
+                self._write(entry)
+            self._drop_needless_files(self._isolation.open_trials - {number})
+        except OSError as error:
+            self._recorder.on_error(error)
+
+    def _drop_needless_files(self, open_trials: set[int]) -> None:
+        """Attempts that run now may still refer to such a file, and the next ones may load it."""
+        log, lowest_open = self._log, min(open_trials, default=math.inf)
+        oldest = min((start.view.size for start in self._starts.values()), default=math.inf)
+        self._needless += ((log.size, file) for file in self._sweeper.needless_files(lowest_open))
+        while self._needless and self._needless[0][0] <= oldest:
+            _, file = self._needless.popleft()
+            if file in log.dropped:
+                self._study_thread.post(partial(log.delete, file))
+            elif not self._sweeper.is_needed(file):
+                log.write(Dropped(file))
+                self._needless.append((log.size, file))
+
+    async def after_run(self) -> None:
+        recorder = self._recorder
+        if recorder.missing:
+            return
+        try:
+            await self._study_thread.call(
+                results.finish, self._replay, recorder.folder, recorder.summary
             )
-
-    def _take_in(self, outbox: OpenFile, began: Edition, author: Author) -> None:
-        from gpusched._features.state.transfer import unpack
-
-        try:
-            with open(outbox, "rb") as file:
-                parcels = pickle.load(file)
-        except (EOFError, pickle.UnpicklingError):  # it was killed while it wrote
-            self._unheard.append(author.number)
-            return
-        objects = ChainMap(self._objects, began.objects)
-        nodes = ChainMap(self._nodes, {(id(n.owner), n.shape): n for n in began.nodes})
-        for labels, data in parcels:
-            try:
-                found = unpack(data, objects)[0]
-                changed = [(nodes[id(owner), shape], change) for owner, shape, change in found]
-                gpu_values.name_arrivals(set().union(*(changes.names_of(*c) for c in changed)))
-                for node, change in changed:
-                    self._publisher.note(node, change)
-                    self._merger.merge(node, change, author)
-            except Exception as error:
-                reason = f"the script's process cannot load it ({one_line(error)})"
-                self._warn(*cannot_come_home("`, `".join(labels), reason, SAVE_IT))
-                continue
-            if made := [each for each in changed if not getattr(each[1], "is_implied", False)]:
-                self._has_arrivals = True
-                self._remember(made)
-
-    def _remember(self, changed: list[Changed]) -> None:
-        news = {changes.label_of(*each).partition("[")[0] for each in changed} - self._labels
-        if news:
-            self._labels |= news
-            folder = self._recorder.folder
-            note_changed(folder, self._recorder.summary.calls[-1].started.call, sorted(news))
-            if folder.is_shared and self._has_arrivals:
-                text = "Your variables get the changes of this node's trials only."
-                self._warn("state of nodes", f"{text} study.trials has those of all nodes.")
-
-    def _note_callbacks_changes(self, looks: list[tuple[Node, Any]], author: Author) -> bool:
-        """Only now: what another thread changes at other times is not meant for this run."""
-        found = False
-        for node, before in looks:
-            for change in changes.changes_in(node, before, self._reach.usage):
-                if not isinstance(change, InPlace):
-                    self._remember([(node, change)])
-                    if node.shape is Shape.VARIABLES and not self._reach.may_name(change[0]):
-                        continue
-                    self._merger.note(node, change, author)
-                elif id(node.owner) in self._objects:
-                    self._warn(
-                        f"state {node.label}",
-                        f"A callback changes `{node.label}` in place, which later trials do not "
-                        "see. If they need to, assign a changed copy to the variable.",
-                    )
-                    continue
-                self._publisher.note(node, change)
-                found = True
-        return found
+        except CannotCarry as obstacle:
+            self._fail(RunFailed(str(obstacle)))
+        except Exception as error:
+            self._fail(RunFailed(f"Your variables could not be brought back: {one_line(error)}"))

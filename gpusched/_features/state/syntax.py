@@ -1,179 +1,208 @@
-"""Questions about one expression or statement of the user's."""
+"""Recognises the few forms of source code that let trials overlap."""
 
 import ast
-from collections import Counter
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
-from gpusched._features.state.usage import Key
+from gpusched._worker.objects.sources import Function
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-APPENDING = {"append", "extend"}
-REORDERING = {"insert", "pop", "popleft", "appendleft", "remove", "sort", "reverse", "rotate"}
-EDITING = {"add", "discard", "update", "subtract", "setdefault", "popitem", "clear", "fill"}
-MUTATORS = APPENDING | REORDERING | EDITING | {"move_to_end"}
-REORDERING_FUNCTIONS = ("shuffle", "heap", "insort")
-
-
-def steps_of(node: ast.expr) -> list[str | None]:
-    """Of `a.b[i]["c"]`: a, b, None, c. Empty if it does not start at a name."""
-    match node:
-        case ast.Name(name):
-            return [name]
-        case ast.Call(ast.Name("type"), [value]):
-            return steps_of(value)
-        case ast.Attribute(value, "__class__") | ast.Call(
-            ast.Attribute(value, "values" | "items"), []
-        ):
-            return steps_of(value)
-        case ast.Attribute(value, word):
-            return [*before, word] if (before := steps_of(value)) else []
-        case ast.Subscript(value, key) | ast.Call(
-            ast.Attribute(value, "get" | "setdefault"), [key, *_]
-        ):
-            constant = key_of(key)
-            step = constant if isinstance(constant, str) else None
-            return [*before, step] if (before := steps_of(value)) else []
-    return []
+EXITS = (ast.Return, ast.Raise, ast.Break, ast.Continue)
+MUTATORS = {
+    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
+    *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate"),
+}
+_OPERATORS: dict[type, tuple[str, str]] = {
+    ast.Lt: ("lt", "gt"),
+    ast.LtE: ("le", "ge"),
+    ast.Gt: ("gt", "lt"),
+    ast.GtE: ("ge", "le"),
+}
+text = ast.unparse
 
 
-def path_of(node: ast.expr) -> Iterator[ast.expr]:
-    yield node
-    if isinstance(node, ast.Attribute | ast.Subscript):
-        yield from path_of(node.value)
+def own_nodes(function: ast.AST) -> Iterator[ast.AST]:
+    """Without those of the functions, classes and comprehensions inside it."""
+    for node in ast.iter_child_nodes(function):
+        yield node
+        if not isinstance(node, Function | ast.ClassDef) and not hasattr(node, "generators"):
+            yield from own_nodes(node)
 
 
-def key_of(node: ast.expr) -> object:
-    is_constant = isinstance(node, ast.Constant) and isinstance(node.value, str | int)
-    return node.value if is_constant else Key.COMPUTED  # type: ignore[attr-defined]
-
-
-def spelling_of(node: ast.expr) -> str:
-    """The same for `d[k]` and `d.get(k, 0)`."""
-    match node:
-        case ast.Call(ast.Attribute(value, "get" | "setdefault"), [key, *_]):
-            return f"{ast.unparse(value)}[{ast.unparse(key)}]"
-    return ast.unparse(node) if isinstance(node, ast.Name | ast.Attribute | ast.Subscript) else ""
-
-
-def mentions(node: ast.AST, spelling: str) -> bool:
-    return any(isinstance(n, ast.expr) and spelling_of(n) == spelling for n in ast.walk(node))
-
-
-def is_sum_with(value: ast.expr, spelling: str) -> bool:
-    match value:
-        case ast.BinOp(left, ast.Add(), right):
-            return is_sum_with(left, spelling) or is_sum_with(right, spelling)
-        case (
-            ast.BinOp(left, ast.Sub())
-            | ast.BinOp(left, ast.BitOr(), ast.Set() | ast.Dict())
-            | ast.List([ast.Starred(left), *_])
-            | ast.Dict([None, *_], [left, *_])
-        ):
-            return is_sum_with(left, spelling)
-    return spelling_of(value) == spelling
-
-
-def values_of_locals(nodes: Collection[ast.AST], local: Container[str]) -> dict[str, ast.expr]:
-    """Of those that are assigned in one place only."""
-    stores = Counter(n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store)
-    found = {}
-    for node in nodes:
+def local_names(function: ast.AST) -> set[str]:
+    bound, declared = set[str](), set[str]()
+    for node in own_nodes(function):
         match node:
-            case ast.Assign([ast.Name(name)], value) if name in local and stores[name] == 1:
-                found[name] = value
-    return found
+            case ast.Global(names) | ast.Nonlocal(names):
+                declared.update(names)
+            case ast.Name(name, ast.Store()) | ast.arg(name):
+                bound.add(name)
+            case ast.FunctionDef(name) | ast.ClassDef(name):
+                bound.add(name)
+            case ast.alias(name, alias):
+                bound.add(alias or name.partition(".")[0])
+    return bound - declared
 
 
-def written_out(value: ast.expr, values: dict[str, ast.expr]) -> ast.expr:
-    """`n + 1` after `n = count` is `count + 1`."""
+def assignments(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr | None]]:
+    """Each single target, with its value if that can be seen."""
+    if not isinstance(target, ast.Tuple | ast.List):
+        yield target, value
+        return
+    values = getattr(value, "elts", ())
+    if len(values) == len(target.elts) and not any(isinstance(v, ast.Starred) for v in values):
+        for pair in zip(target.elts, values, strict=True):
+            yield from assignments(*pair)
+    else:
+        for part in target.elts:
+            inner = part.value if isinstance(part, ast.Starred) else part
+            yield from ((each, None) for each, _ in assignments(inner, ast.Constant(None)))
+
+
+def assigned_in(block: Iterable[ast.stmt]) -> Iterator[tuple[ast.expr, ast.expr | None]]:
+    """By the block's own statements."""
+    for statement in block:
+        for target in statement.targets if isinstance(statement, ast.Assign) else ():
+            yield from assignments(target, statement.value)  # type: ignore[attr-defined]
+
+
+def written_in(block: Iterable[ast.AST]) -> Iterator[ast.expr]:
+    """What the block assigns to or visibly changes, at any depth."""
+    for node in (each for statement in block for each in ast.walk(statement)):
+        match node:
+            case ast.Call(ast.Attribute(receiver, method)) if method in MUTATORS:
+                yield receiver
+            case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
+                yield node
+            case ast.Subscript(ctx=ast.Store()):
+                yield node
+
+
+def root_name(node: ast.expr) -> str:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return getattr(node, "id", "")
+
+
+def ends_in_exit(block: list[ast.stmt]) -> bool:
+    return bool(block) and isinstance(block[-1], EXITS)
+
+
+def is_empty(node: ast.expr) -> bool:
+    return text(node) in ("0", "0.0", "[]", "{}", "set()", "list()", "dict()")
+
+
+def addition(target: ast.expr, value: ast.expr) -> list[ast.expr] | None:
+    """What `target = value` adds to the target, if it does no more."""
+    spellings = [text(target)]
+    if isinstance(target, ast.Subscript):
+        get = f"{text(target.value)}.get({text(target.slice)}"
+        spellings += [f"{get}, {empty})" for empty in ("0", "0.0", "[]")]
     match value:
-        case ast.Name(name) if name in values:
-            return written_out(values[name], {k: v for k, v in values.items() if k != name})
-        case ast.BinOp(left, op, right):
-            return ast.BinOp(written_out(left, values), op, written_out(right, values))
-    return value
+        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.BitOr(), right) if text(left) in spellings:
+            return [right]
+        case ast.List([ast.Starred(first), *rest]) if text(first) in spellings:
+            return rest
+    return None
 
 
-def is_empty(value: ast.expr) -> bool:
+def extremum(target: ast.expr, value: ast.expr) -> tuple[str, ast.expr] | None:
+    """The operator and the candidate of `best = min(best, x)`."""
     match value:
-        case ast.Dict(_, values):
-            return all(map(is_empty, values))
-        case ast.Constant(constant):
-            return not constant
-        case ast.List([]) | ast.Call(ast.Name("list" | "dict" | "set" | "Counter"), [], []):
-            return True
-    return isinstance(value, ast.Call) and ast.unparse(value.func).endswith("defaultdict")
+        case ast.Call(ast.Name("min" | "max" as name), [first, second], []):
+            operator = "lt" if name == "min" else "gt"
+            if text(first) == text(target):
+                return operator, second
+            if text(second) == text(target):
+                return f"{operator[0]}e", first
+    return None
 
 
-def tests_for_absence(test: ast.expr, target: ast.expr) -> bool:
-    match test, target:
-        case ast.Compare(left, [ast.Is()], [ast.Constant(None)]), _:
-            return spelling_of(left) == spelling_of(target)
-        case ast.Compare(_, [ast.NotIn()], [container]), ast.Subscript(owner):
-            return spelling_of(container) == spelling_of(owner)
-        case ast.UnaryOp(ast.Not(), ast.Call(ast.Name("hasattr"))), ast.Attribute():
-            return True
+def missing_test(test: ast.expr) -> tuple[ast.expr, bool] | None:
+    """The variable that a test looks for, and whether the test holds when it is missing."""
+    match test:
+        case ast.UnaryOp(ast.Not(), inner):
+            found = missing_test(inner)
+            return found and (found[0], not found[1])
+        case ast.Compare(variable, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+            return variable, isinstance(op, ast.Is)
+        case ast.Compare(_, [ast.In() | ast.NotIn() as op], [variable]):
+            return variable, isinstance(op, ast.NotIn)
+        case ast.Call(ast.Name("hasattr"), [variable, _]):
+            return variable, False
+        case ast.Name() | ast.Attribute() | ast.Subscript():
+            return test, False
+    return None
+
+
+def record_test(
+    test: ast.expr, body: list[ast.stmt]
+) -> tuple[list[ast.expr], str, list[ast.expr]] | None:
+    """For `if x < best:` with `best = x` in its body: the variables that the test reads, of which
+    the record is the first; its operator; and the other parts of the test."""
+    assigned = {text(target): value for target, value in assigned_in(body)}
+    match test:
+        case ast.BoolOp(ast.And(), parts):
+            for part in parts:
+                if found := record_test(part, body):
+                    return found[0], found[1], [*found[2], *(p for p in parts if p is not part)]
+        case ast.BoolOp(ast.Or(), [first, second]):
+            missing, found = missing_test(first), record_test(second, body)
+            if found and missing and missing[1] and text(missing[0]) in assigned:
+                return [*found[0], missing[0]], found[1], found[2]
+        case ast.Compare(left, [op], [right]) if type(op) in _OPERATORS:
+            for (new, old), name in zip(
+                [(left, right), (right, left)], _OPERATORS[type(op)], strict=True
+            ):
+                if (value := assigned.get(text(old))) and _number_in(value) == _number_in(new):
+                    return [old], name, [new]
+    return None
+
+
+def _number_in(node: ast.expr) -> str:
+    match node:
+        case ast.Call(ast.Name("float"), [inner]) | ast.Call(ast.Attribute(inner, "item"), []):
+            return _number_in(inner)
+    return text(node)
+
+
+def only_prints(block: list[ast.stmt]) -> bool:
+    return all(text(statement).startswith(("pass", "print(")) for statement in block)
+
+
+def runs_at_least_once(loop: ast.For | ast.AsyncFor) -> bool:
+    if any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(loop)):
+        return False
+    match loop.iter:
+        case ast.Call(ast.Name("range"), [ast.Constant(int(count))]):
+            return count > 0
+        case ast.List([first, *_]) | ast.Tuple([first, *_]):
+            return not isinstance(first, ast.Starred)
     return False
 
 
-def compared_in(node: ast.AST) -> list[ast.expr]:
-    """The two sides of `a < b` or `min(a, b)`, unless one is a constant."""
-    match node:
-        case ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE()], [right]) | ast.Call(
-            ast.Name("min" | "max"), [left, right]
-        ) if ast.Constant not in (type(left), type(right)):
-            return [left, right]
-    return []
+def runs_later(function: Function) -> bool:
+    """Whether a call only makes a generator or a coroutine."""
+    yields = (isinstance(node, ast.Yield | ast.YieldFrom) for node in own_nodes(function))
+    return isinstance(function, ast.AsyncFunctionDef) or any(yields)
 
 
-def arrays_filled_by(call: ast.Call) -> list[ast.expr]:
-    name = getattr(call.func, "attr", getattr(call.func, "id", ""))
-    is_filling = name in ("copyto", "put", "putmask", "place", "at", "fill_diagonal")
-    return [*call.args[:is_filling], *(each.value for each in call.keywords if each.arg == "out")]
+def updated_keys(call: ast.Call) -> list[object] | None:
+    """The keys that `update(...)` sets, if all are written out."""
+    keys: list[object] = [keyword.arg for keyword in call.keywords]
+    match call.args:
+        case [ast.Dict(given)]:
+            keys += [
+                getattr(key, "value", None) if type(key) is ast.Constant else None for key in given
+            ]
+        case [ast.Call(ast.Name("dict"), [], keywords)]:
+            keys += [keyword.arg for keyword in keywords]
+        case [_, *_]:
+            return None
+    return None if None in keys else keys
 
 
-def initialisers_among(functions: Collection[Function]) -> set[Function]:
-    """They fill a new object: `__init__`, and a `reset` that nothing else calls."""
-    named = {each: getattr(each, "name", "") for each in functions}
-    first = {each for each, name in named.items() if name in ("__init__", "__post_init__")}
-
-    def attributes_in(some: Iterable[Function]) -> set[str]:
-        return {n.attr for each in some for n in ast.walk(each) if isinstance(n, ast.Attribute)}
-
-    called = attributes_in(first)
-    called -= attributes_in(named.keys() - first) if called else set()
-    return first | {each for each, name in named.items() if name in called}
-
-
-def guards_a_call(flag: str, test: ast.expr | None, body: list[ast.stmt]) -> bool:
-    """As in `if not flag: call()` or `if flag: return`, where `body` runs if `test` holds."""
-    tests, calls = [test] if test else [], set()
-    for statement in body:
-        match statement:
-            case ast.If(early, [ast.Return()]):
-                tests.append(early)
-            case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(_, name))):
-                calls.add(name)
-    is_guarded = any(ast.unparse(t) in (flag, f"not {flag}", f"{flag} is False") for t in tests)
-    return is_guarded and not calls <= MUTATORS | {"print", "info", "debug", "set_user_attr"}
-
-
-def overwritten_in(function: Function) -> set[str]:
-    """The names that it assigns before it could read them."""
-    seen, overwritten = set[str](), set()
-    for statement in function.body if isinstance(function.body, list) else ():
-        assigned = statement.targets if isinstance(statement, ast.Assign) else []
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Name | ast.Attribute) and node not in assigned:
-                seen.update(filter(None, [getattr(node, "id", None), getattr(node, "attr", None)]))
-        plain = (each for each in assigned if isinstance(each, ast.Name | ast.Attribute))
-        overwritten |= {str(step) for each in plain for step in steps_of(each)[-1:]} - seen
-    return overwritten
-
-
-def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Not those inside further functions."""
-    for child in ast.iter_child_nodes(node):
-        yield child
-        if not isinstance(child, Function):
-            yield from own_nodes(child)
+def appended_frame(target: ast.Subscript) -> ast.expr | None:
+    """The frame in `table.loc[len(table)] = row`."""
+    match target.value:
+        case ast.Attribute(frame, "loc") if text(target.slice) == f"len({text(frame)})":
+            return frame
+    return None

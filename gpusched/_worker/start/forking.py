@@ -5,7 +5,9 @@ import ctypes
 import fcntl
 import gc
 import io
+import math
 import os
+import queue
 import re
 import signal
 import stat
@@ -23,6 +25,7 @@ from gpusched._worker.process_tree import flush_c_streams
 
 _CUDA_NOT_INITIALIZED = 3
 _OMP_PAUSE_HARD = 2
+_QUEUE_PAUSE = 0.1  # A queue that gets no shorter in this time is not being worked off.
 _HARMLESS_NATIVE = {"jemalloc_bg_thd"}  # pyarrow's allocator
 _DRIVERS_THREAD = re.compile(r"cuda[0-9a-f]{11}")  # nvmlInit leaves one on recent drivers
 _HARMLESS_PYTHON = {"TMonitor"}  # left idle by a finished tqdm bar
@@ -108,6 +111,22 @@ def _flush(files: list[Any]) -> None:
     flush_c_streams(None)
 
 
+def _finish_background_writes() -> None:
+    """Lets daemon threads, such as a TensorBoard writer's, work off their queues.
+
+    Under plain Python they would go on doing so while the next trial runs.
+    """
+    if threading.active_count() == 1:
+        return
+    objects = gc.get_objects()
+    _flush([each for each in objects if type(each).__name__ == "EventFileWriter"])
+    queues = [each for each in objects if type(each) in (queue.Queue, queue.SimpleQueue)]
+    before = math.inf
+    while 0 < (waiting := sum(each.qsize() for each in queues)) < before:
+        before = waiting
+        time.sleep(_QUEUE_PAUSE)
+
+
 def _database_engines() -> list[Any]:
     """Finds SQLAlchemy's engines, except those whose database lives in the connection."""
     kind = getattr(sys.modules.get("sqlalchemy.engine.base"), "Engine", None)
@@ -187,6 +206,7 @@ class InheritedState:
         """What the interpreter does on exit, without the cost of tearing modules down."""
         with suppress(BaseException):
             threading._shutdown()  # type: ignore[attr-defined]
+        _finish_background_writes()
         atexit._run_exitfuncs()
         if children := sys.modules.get("multiprocessing.util"):
             with suppress(BaseException):

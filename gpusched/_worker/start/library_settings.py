@@ -1,21 +1,21 @@
 """Process-wide settings that pickling alone would leave behind: how to read and to set each."""
 
+import inspect
 import linecache
 import logging
+import re
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
+from contextlib import suppress
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
-import numpy
-
 from gpusched._worker.modules import is_library_file
+from gpusched._worker.objects.sources import cell_sources
 from gpusched._worker.patches import on_import
-from gpusched._worker.references import cell_sources
 from gpusched._worker.thread_pools import default_pool_sizes
 
 Step = tuple[Callable[..., object], tuple[Any, ...]]
@@ -35,6 +35,10 @@ _SETTINGS: dict[str, list[tuple[str, str] | str]] = {
         "backends.cudnn.deterministic",
         "backends.cudnn.allow_tf32",
     ],
+    "numpy": [("geterr", "seterr")],
+    "sklearn": [("get_config", "set_config")],
+    "xgboost": [("get_config", "set_config")],
+    "pandas._config.config": ["_global_config"],
     "keras": [
         ("backend.floatx", "backend.set_floatx"),
         ("backend.image_data_format", "backend.set_image_data_format"),
@@ -49,6 +53,7 @@ _SETTINGS: dict[str, list[tuple[str, str] | str]] = {
     ],
     "tensorflow.python.util._pywrap_determinism": [("is_enabled", "enable")],
 }
+_OF_DEVICES = re.compile("platform|visible_devices")
 
 
 def read_settings() -> Iterator[tuple[str, Step]]:
@@ -59,9 +64,8 @@ def read_settings() -> Iterator[tuple[str, Step]]:
                 value = _read(sys.modules[module], setting)
             except (AttributeError, RuntimeError):  # this version of the library lacks it
                 continue
-            yield f"a setting of {module}", (_restore, (module, setting, value))
+            yield f"a setting of {module}", (restore, (module, setting, value))
     yield from _library_state()
-    yield "NumPy's error handling", (partial(numpy.seterr, **numpy.geterr()), ())
     yield "logging", (_logging, _describe_logging())
     for entry in reversed(warnings.filters):
         if entry[2].__module__ == "builtins":  # another class would need its library imported
@@ -80,26 +84,47 @@ def _read(module: object, setting: tuple[str, str] | str) -> Any:
     return value.name if setting[0].endswith("policy") else value
 
 
-def _restore(name: str, setting: tuple[str, str] | str, value: object) -> None:
+def restore(name: str, setting: tuple[str, str] | str, value: Any) -> None:
     def write(module: object) -> None:
-        if _read(module, setting) == value:
-            return
-        if isinstance(setting, str):
-            owner, _, attribute = setting.rpartition(".")
-            setattr(attrgetter(owner)(module), attribute, value)
+        with suppress(AttributeError):
+            if _read(module, setting) == value:
+                return
+        if not isinstance(setting, str):
+            setter = attrgetter(setting[1])(module)
+            is_keywords = isinstance(value, dict) and not _takes_one_argument(setter)
+            setter(**value) if is_keywords else setter(value)
+        elif isinstance(value, dict) and isinstance(table := _read(module, setting), dict):
+            _update(table, value)  # Other modules hold the same table.
         else:
-            attrgetter(setting[1])(module)(value)
+            owner, _, attribute = setting.rpartition(".")
+            setattr(attrgetter(owner)(module) if owner else module, attribute, value)
 
     on_import(name, write)
+
+
+def _takes_one_argument(function: Callable[..., object]) -> bool:
+    first, *others = inspect.signature(function).parameters.values()
+    return not others and first.kind is not first.VAR_KEYWORD
+
+
+def _update(table: dict[Any, Any], values: dict[Any, Any]) -> None:
+    for key, value in dict.items(values):
+        if type(value) is dict and type(inner := table.get(key)) is dict:
+            _update(inner, value)
+        else:
+            dict.__setitem__(table, key, value)
 
 
 def _library_state() -> Iterator[tuple[str, Step]]:
     if (torch := sys.modules.get("torch")) and torch.get_num_threads() not in default_pool_sizes():
         threads = ("get_num_threads", "set_num_threads")
-        yield "torch's threads", (_restore, ("torch", threads, torch.get_num_threads()))
+        yield "torch's threads", (restore, ("torch", threads, torch.get_num_threads()))
     if jax := sys.modules.get("jax"):
-        for name in ("jax_enable_x64", "jax_default_matmul_precision"):
-            yield name, (_jax_option, (name, getattr(jax.config, name)))
+        options = {n: v for n, v in jax.config.values.items() if not _OF_DEVICES.search(n)}
+        yield "JAX's options", (_jax_options, (options,))
+    if matplotlib := sys.modules.get("matplotlib"):
+        plots = {n: v for n, v in dict.items(matplotlib.rcParams) if n != "backend"}
+        yield "Matplotlib's settings", (restore, ("matplotlib", "rcParams", plots))
     if (flags := sys.modules.get("absl.flags")) and flags.FLAGS.is_parsed():
         for name, value in flags.FLAGS.flag_values_dict().items():
             yield f"the flag --{name}", (_absl_flag, (name, value))
@@ -107,8 +132,13 @@ def _library_state() -> Iterator[tuple[str, Step]]:
         yield "Hydra's configuration", (_hydra, (hydra.HydraConfig.instance().cfg,))
 
 
-def _jax_option(name: str, value: object) -> None:
-    on_import("jax", lambda jax: jax.config.update(name, value))
+def _jax_options(options: dict[str, object]) -> None:
+    def write(jax: Any) -> None:
+        for name, value in jax.config.values.items():
+            if options.get(name, value) != value:
+                jax.config.update(name, options[name])
+
+    on_import("jax", write)
 
 
 def absl_flags() -> Any:

@@ -79,6 +79,10 @@ def assign(module: str, path: tuple[str, ...], value: object) -> None:
         setattr(owner, path[-1], value)
 
 
+def array_view(base: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
+    return type(base)(shape, dtype, base.ravel("K"), offset, strides)
+
+
 def torch_storage(array: Any, dtype: Any) -> Any:
     torch = import_module("torch")
     untyped = torch.from_numpy(array).untyped_storage()

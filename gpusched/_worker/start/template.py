@@ -12,7 +12,7 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import NoReturn
 
@@ -34,12 +34,16 @@ _EXIT_WAIT = 6.0
 
 class Template:
     def __init__(
-        self, connection: socket.socket, inherited: InheritedState, attempt: Callable[[int], None]
+        self,
+        connection: socket.socket,
+        inherited: InheritedState,
+        attempt: Callable[[int], None],
+        between_trials: Sequence[Callable[[dict[str, str]], None]] = (),
     ) -> None:
         """`attempt` runs in each trial's process, given the descriptor for its stacks."""
         self._wire = Wire(connection)
         self._inherited = inherited
-        self._attempt = attempt
+        self._attempt, self._between_trials = attempt, between_trials
         self._scheduler = os.getppid()
         self._scheduler_started = start_time(self._scheduler)
         self._threads = ThreadLimit()
@@ -141,6 +145,8 @@ class Template:
             else:
                 ended = supervisor.run(trial, limit, self._secrets)
         self._wire.send(ended)
+        for step in self._between_trials:  # if one raises, this supervisor ends and is replaced
+            step(order.environment)
         with suppress(OSError):
             self._preforked = PreforkedTrial(self._become_trial)
 

@@ -1,4 +1,4 @@
-"""On one slot, generated scripts end with the same variables as under plain Python."""
+"""Generated scripts end with the same values, variables and files as under plain Python."""
 
 import random
 import sys
@@ -66,7 +66,11 @@ def show(value, seen):
 KINDS = {
     "number": (
         ["0", "1.5"],
-        ["V += 1", "V = V + x", "V = k", "V = min(V, x)", "V *= 2", "if x < V: V = x", "V -= k"],
+        [
+            "V += 1", "V = V + x", "V = k", "V = min(V, x)", "V *= 2", "if x < V: V = x", "V -= k",
+            "V = max(x, V)", "if x >= V: V = x; helper.fresh = trial.number", "if k: V = 0",
+            "x = x + V % 2", "print(V, file=sys.stderr)",
+        ],
     ),
     "text": (["''"], ["V += str(k)", "V = 'k%d' % k", "V = V[1:]"]),
     "anything": (
@@ -83,6 +87,7 @@ KINDS = {
             "V.append(x)", "V += [k, x]", "V = V + [k]", "V.insert(0, k)", "V.sort()",
             "if V: V.pop()", "if V: V[len(V) // 3] = x", "del V[:1]", "V[:] = [k]", "V.reverse()",
             "heapq.heappush(V, x)", "if k == 0: V.clear()", "put(V, x)",
+            "V.append(len(V))", "V.extend([trial.number] * k)",
         ],
     ),
     "dict": (
@@ -90,7 +95,7 @@ KINDS = {
         [
             "V[k] = x", "V['a'] = k", "V[k] = V.get(k, 0) + 1", "V.pop(k, None)",
             "V[k] = V.pop(k, 0)", "V.update({k: x, 'b': k})", "V.clear(); V[k] = 1",
-            "V[300 + k] = x",
+            "V[300 + k] = x", "V[trial.number] = x", "if k not in V: V[k] = x", "V.setdefault(k, x)",
         ],
     ),
     "groups": (
@@ -118,6 +123,13 @@ ELSEWHERE = [
     "helper.Registry.entries[k] = x", "helper.Registry.total += 1",
     "if k == 1: raise optuna.TrialPruned", "if x > 0.8: raise ValueError",
 ]  # fmt: skip
+FILES = [
+    "PATH.write_text(str(trial.number))",
+    "PATH.write_text(str(k)); time.sleep(0.03); trial.set_user_attr('read', PATH.read_text())",
+    "PATH.write_text((PATH.read_text() if PATH.exists() else '') + str(k))",
+    "with open(PATH, 'a') as log: print(trial.number, file=log)",
+    "if k == 2: PATH.write_text(str(trial.number))",
+]
 # Where a case keeps its variables. Each leaves `objective`, `callback` and `variables`.
 HOMES = {
     "globals": """
@@ -170,11 +182,13 @@ objective, variables = functools.partial(work, box), lambda: box
 }
 
 
-def generated_case(rng, case):
+def generated_case(rng, case, most_statements):
+    """Long objectives nearly always conflict, and short ones often stay side by side."""
     home = list(HOMES)[case % len(HOMES)]
     spelling = {"object": "self.{}", "partial": "box['{}']"}.get(home, "{}")
     kinds = {
-        spelling.format(f"v{case}_{i}"): kind for i, kind in enumerate(rng.sample([*KINDS], 6))
+        spelling.format(f"v{case}_{i}"): kind
+        for i, kind in enumerate(rng.sample([*KINDS], min(6, most_statements)))
     }
 
     def statements(count, further):
@@ -183,10 +197,24 @@ def generated_case(rng, case):
         return rng.sample(lines + further, count + len(further))
 
     draw = "x, k = trial.suggest_float('x', 0, 1), trial.suggest_int('k', 0, 2)"
+    others = rng.sample(ELSEWHERE, 2 if most_statements > 6 else rng.randrange(2))
+    others += [
+        line.replace("PATH", f"Path('file{case}')")
+        for line in rng.sample(FILES, rng.randrange(3) // 2)
+    ]
+    # Few values, so that there are ties. Their sums are exact in any order.
+    queued = [{"x": rng.choice([0.125, 0.25, 0.5, 0.875]), "k": rng.randrange(3)} for _ in range(6)]
     blocks = {
         "first": [f"{name} = {rng.choice(KINDS[kind][0])}" for name, kind in kinds.items()],
-        "trial": [draw, *statements(9, rng.sample(ELSEWHERE, 2)), "return x"],
-        "callback": ["x, k = trial.params.values()", *statements(rng.randrange(3), [])],
+        "trial": [
+            draw,
+            *statements(most_statements, [*others, "time.sleep(0.04 * k)"]),
+            "return x",
+        ],
+        "callback": [
+            "x, k = trial.params['x'], trial.params['k']",
+            *statements(rng.randrange(3), []),
+        ],
     }
     fields = {"names": ", ".join(kinds), "case": case}
     for name, lines in blocks.items():
@@ -194,37 +222,49 @@ def generated_case(rng, case):
         for suffix, more in ("", 0), ("_inside", 1), ("_deep", 2):
             fields[name + suffix] = textwrap.indent("\n".join(lines), "    " * (depth + more))
     return HOMES[home].format(**fields) + textwrap.dedent(f"""
-        study = optuna.create_study(sampler=optuna.samplers.RandomSampler({case}))
-        for trials in {rng.choice([[4], [2, 2]])}:
-            study.optimize(objective, trials, catch=ValueError, callbacks=[callback][:{rng.randrange(3)}])
+        study = optuna.create_study()
+        for params in {queued}:
+            study.enqueue_trial(params)
+        for trials in {rng.choice([[6], [6], [3, 3]])}:
+            study.optimize(objective, trials, catch=ValueError, callbacks=[callback][:{rng.randrange(3) // 2}])
         of_helper = [helper.count, helper.seen, helper.table, getattr(helper, "fresh", None)]
         of_class = [helper.Registry.entries, helper.Registry.total]
-        print({case}, [t.state.name for t in study.trials], show([variables(), shared, of_helper, of_class], {{}}))
+        files = [sorted(path.read_text().split()) for path in Path().glob('file{case}')]
+        print({case}, [(t.state.name, t.value, t.user_attrs) for t in study.trials], files, show([variables(), shared, of_helper, of_class], {{}}))
     """)  # fmt: skip
 
 
-def generated_script(seed, cases):
+def generated_script(seed, cases, most_statements):
     rng = random.Random(seed)
     put = "shared = []\ndef put(items, value):\n    if items:\n        items[-len(items) // 2] = value\n"
-    return HEAD + put + "".join(generated_case(rng, seed + case) for case in range(cases))
+    return (
+        HEAD
+        + put
+        + "".join(generated_case(rng, seed + case, most_statements) for case in range(cases))
+    )
 
 
 @pytest.mark.parametrize(
-    ("method", "seed", "cases"),
+    ("method", "slots", "seed", "cases", "most_statements"),
     [
-        ("fork", 0, 12),
-        ("forkserver", 101, 2),
-        pytest.param("fork", 200, 48, marks=pytest.mark.slow),
-        pytest.param("forkserver", 300, 8, marks=pytest.mark.slow),
-        pytest.param("spawn", 400, 4, marks=pytest.mark.slow),
+        ("fork", 1, 0, 4, 9),
+        ("fork", 3, 100, 8, 2),
+        pytest.param("fork", 1, 200, 16, 9, marks=pytest.mark.slow),
+        pytest.param("fork", 3, 300, 40, 1, marks=pytest.mark.slow),
+        pytest.param("fork", 3, 400, 24, 3, marks=pytest.mark.slow),
+        pytest.param("forkserver", 3, 500, 8, 2, marks=pytest.mark.slow),
+        pytest.param("spawn", 2, 600, 2, 3, marks=pytest.mark.slow),
     ],
 )
-def test_generated_scripts_end_with_plain_pythons_variables(lab, method, seed, cases):
+def test_generated_scripts_end_as_under_plain_python(
+    lab, method, slots, seed, cases, most_statements
+):
     lab.write(HELPER, "helper.py", prelude="")
-    script = lab.write(generated_script(seed, cases))
+    script = lab.write(generated_script(seed, cases, most_statements))
     plain = lab.spawn(sys.executable, script).finish().out.splitlines()
-    run = lab.cli("run", script, "--cpu-slots", 1, "--start-method", method)
+    for path in lab.path.glob("file*"):
+        path.unlink()
+    run = lab.cli("run", script, "--cpu-slots", slots, "--start-method", method)
     assert len(plain) == cases
     for expected, got in zip(plain, run.out.splitlines(), strict=True):
         assert got == expected
-    assert "Warning" not in run.err

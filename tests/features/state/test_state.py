@@ -168,9 +168,9 @@ def test_data_that_is_only_read_is_neither_copied_nor_compared():
     import tracemalloc
 
     import numpy
+    from gpusched._features.state.reach import Reach
 
     from gpusched._features.state.changes import changes_in
-    from gpusched._features.state.reach import Reach
 
     array, items = numpy.ones(10**7), [[i] for i in range(10**5)]
     table = dict.fromkeys(range(10**5))

@@ -93,7 +93,8 @@ class SharedFiles(Hook):
         needs_roots = self._clashes.are_roots_needed or not self._are_roots_only_read
         if roots and ((needs_roots and not is_alone) or self._predecessor(number) is not None):
             await self._on_disk(self._give_versions, trial, roots)
-        if trial.workspace or not is_alone or self._highest_accepted > number:
+        may_be_discarded = not is_alone or self._isolation.may_discard_lone_attempts
+        if trial.workspace or may_be_discarded or self._highest_accepted > number:
             own = trial.workspace
             places = {root: str(own.place(root)) for root in own.roots} if own else {}
             token = self._tokens.setdefault(number, secrets.token_hex(16))

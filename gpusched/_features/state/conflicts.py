@@ -1,0 +1,63 @@
+"""Decides whether an attempt's changes agree with those of the trials that it overlapped."""
+
+import enum
+import operator
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from gpusched._features.state.log import Accepted, Delta
+
+Unseen = Sequence[tuple[Accepted, Delta]]
+"""What has been accepted, and was not among the values that the attempt started from."""
+
+EXCLUSIVE = ("filled", "exclusive")
+
+
+class Finding(enum.Enum):
+    """The gravest is last."""
+
+    UNPROVEN = 1  # both made the same change, and doing it twice may differ from doing it once
+    STALE = 2  # it has read a value that another trial changed, which may never change again
+    CONFLICT = 3
+
+
+class Disagreement(NamedTuple):
+    finding: Finding
+    delta: Delta  # the other trial's
+
+
+def is_exclusive(delta: Delta, read_results: bool) -> bool:
+    """A trial that looks at others' results may assign only because it has not seen them all."""
+    return delta.form in EXCLUSIVE or (delta.form == "conditional" and read_results)
+
+
+def disagreement(
+    own: Sequence[Delta], unseen: Unseen, read_results: bool, settled: Collection[str]
+) -> Disagreement | None:
+    """`settled` has the variables that a trial has left as another had made them."""
+    compared = {d.label: d for d in own if is_exclusive(d, read_results) or d.form == "cached"}
+    found = []
+    for _, other in unseen:
+        if (mine := compared.get(other.label)) is None:
+            found += [Disagreement(Finding.STALE, other)] if other.form in EXCLUSIVE else []
+        elif not (mine.digest and mine.digest == other.digest):
+            is_first_use = mine.form in ("cached", "filled")
+            found.append(Disagreement(Finding.STALE if is_first_use else Finding.CONFLICT, other))
+        elif mine.form == "exclusive" and mine.label not in settled:
+            found.append(Disagreement(Finding.UNPROVEN, other))
+    return max(found, key=lambda each: each.finding.value, default=None)
+
+
+def voids(number: int, own: Sequence[Delta], unseen: Unseen) -> set[tuple[str, int]]:
+    """The deltas, its own or others', that would not have been made one trial after another."""
+    void = set()
+    for entry, other in unseen:
+        for mine in own:
+            if mine.digest and (mine.label, mine.digest) == (other.label, other.digest):
+                void.add(mine.key)
+            elif mine.record and other.record and mine.record[0] == other.record[0]:
+                first, later = (other, mine) if entry.number < number else (mine, other)
+                assert first.record and later.record
+                if not getattr(operator, later.record[1])(later.record[2], first.record[2]):
+                    void.add(later.key)
+    return void

@@ -1,0 +1,235 @@
+"""Decides for each change whether it can be merged with those of overlapping trials.
+
+What has changed is found by value. The accesses only prove that a change has one of the few forms
+for which the order of trials does not matter, or can be restored. Any other change is exclusive.
+"""
+
+import enum
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from types import CodeType
+from typing import Any
+
+import numpy
+
+from gpusched._features.state import changes
+from gpusched._features.state.accesses import (
+    ANY,
+    OWN,
+    READS,
+    WRITES,
+    Access,
+    Accesses,
+    Fill,
+    Match,
+    Path,
+    Record,
+    Relation,
+    Use,
+    is_config,
+    value_at,
+)
+from gpusched._features.state.changes import Change, Op
+from gpusched._worker.objects import kinds
+from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM, MISSING
+from gpusched._worker.objects.snapshot import Snapshot
+
+Stack = list[tuple[CodeType, int]]
+
+
+class Form(enum.Enum):
+    MERGED = "merged"  # it is made in the order of the trials' numbers
+    CONDITIONAL = "conditional"  # the same, unless its trial has looked at other trials' results
+    RECORD = "record"  # it is made if its record wins
+    CACHED = "cached"  # a new key of a cache, which concerns only those who use that key
+    FILLED = "filled"  # as the next, but equal changes are known to be one and the same
+    EXCLUSIVE = "exclusive"  # trials that overlapped it have read a stale value
+
+
+@dataclass
+class Verdict:
+    change: Change
+    form: Form
+    is_read: bool  # later trials need it
+    site: tuple[str, int] | None
+    record: Record | None = None
+    fill: Fill | None = None
+
+
+class Judge:
+    def __init__(self, snapshot: Snapshot, accesses: Accesses, number: int) -> None:
+        self._snapshot, self._accesses, self._number = snapshot, accesses, number
+
+    def verdicts(self, found: Iterable[Change], raised_at: Stack | None) -> list[Verdict]:
+        """`raised_at` has the calls that an exception ended, the outermost first."""
+        verdicts = [verdict for change in found for verdict in self._expand(change)]
+        seen = {(id(each.change.owner), each.change.step) for each in verdicts}
+        records = {each.record for each in verdicts}
+        for change in self._unseen_assignments(records, raised_at):
+            if (place := (id(change.owner), change.step)) not in seen:
+                seen.add(place)
+                verdict = self._judge(change)
+                verdicts += [verdict] if verdict.form in (Form.MERGED, Form.RECORD) else []
+        return verdicts
+
+    def _unseen_assignments(self, records: set[Any], raised_at: Stack | None) -> Iterator[Change]:
+        """An assignment of the value that was there already shows in no comparison."""
+        for access in self._accesses.all:
+            context, path = access.context, access.path
+            if access.use not in (Use.ASSIGN, Use.UPDATE) or context.certain is None:
+                continue
+            if context.record not in records if context.record else not _has_run(access, raised_at):
+                continue
+            owner = value_at(self._snapshot, Path(path.root, path.steps[:-1]), now=True)
+            if id(owner) not in self._snapshot.contents:
+                continue
+            if access.use is Use.UPDATE and context.record and type(owner) is dict:
+                yield from (Change(Op.PUT, owner, (ITEM, key), v, v) for key, v in owner.items())
+            elif (value := value_at(self._snapshot, path, now=True)) is not MISSING:
+                op = Op.SET if is_config(owner) else Op.PUT
+                yield Change(op, owner, path.steps[-1], value, value)
+
+    def _matches(self, change: Change) -> list[Match]:
+        return self._accesses.concerning(change.owner, change.step, self._number)
+
+    def _expand(self, change: Change) -> Iterator[Verdict]:
+        """Takes a new container, as from a defaultdict, for an empty one that has been added to."""
+        owner, value = change.owner, change.value
+        is_new = change.op is Op.PUT and change.old is MISSING and isinstance(owner, dict)
+        if is_new and change.step and isinstance(value, list | set | dict) and _starts_empty(owner):
+            matches = [each for each in self._matches(change) if each.access.use is not Use.SHOW]
+            only_added_to = all(
+                each.access.use not in READS
+                and each.relation is not Relation.ABOVE
+                and (each.relation is Relation.BELOW or each.access.use is Use.ADD)
+                for each in matches
+            )
+            if matches and only_added_to and value and id(value) not in self._snapshot.objects:
+                self._snapshot.add_default(owner, change.step[1])
+                for inner in [*changes.changes_in(self._snapshot, [value])]:
+                    yield from self._expand(inner)
+                return
+        yield self._judge(change)
+
+    def _judge(self, change: Change) -> Verdict:
+        matches = self._matches(change)
+        is_shown = any(each.access.use is Use.SHOW for each in matches)
+        matches = [each for each in matches if each.access.use is not Use.SHOW]
+        writes = [each for each in matches if each.access.use in WRITES]
+        site = next((each.access.site for each in (*writes, *matches)), None)
+        verdict = Verdict(change, Form.EXCLUSIVE, True, site)
+        if change.op is Op.NATIVE or not matches:
+            return verdict
+        if all(each.is_own or _is_own_cell(change, each) for each in matches):
+            return replace(verdict, form=Form.MERGED, is_read=is_shown)
+        if any(each.access.use in READS for each in matches):
+            return self._when_read(verdict, matches, writes)
+        if record := _record_of(matches):
+            is_compared = any(each.access.use is Use.COMPARE for each in matches)
+            return Verdict(change, Form.RECORD, is_shown or is_compared, site, record)
+        if any(each.access.context.record or each.relation is Relation.ABOVE for each in matches):
+            return verdict
+        if all(_adds(change, each) for each in matches):
+            added = _as_addition(change)
+            return Verdict(added, Form.MERGED, is_shown, site) if added else verdict
+        if all(each.access.use in (Use.ASSIGN, Use.UPDATE) for each in matches):
+            return _when_assigned(verdict, matches, is_shown)
+        return verdict
+
+    def _when_read(self, verdict: Verdict, matches: list[Match], writes: list[Match]) -> Verdict:
+        change = verdict.change
+        is_whole = all(
+            each.relation is Relation.AT or (each.rest[-1:] and each.rest[-1][1] in (":", "..."))
+            for each in writes
+        )
+        is_edited = any(each.access.use is Use.MUTATE and not each.rest for each in writes)
+        if self._accesses.shuffles and is_whole and not is_edited and changes.reorders(change):
+            whole = change if change.op is Op.PUT else changes.whole(change.owner)
+            return replace(verdict, change=whole, form=Form.MERGED)
+        fills = [each.access.context.fill for each in writes]
+        if not (fills and all(fills) and all(each.access.use is not Use.MUTATE for each in writes)):
+            return verdict
+        keys = {each.taken[-1:] for each in writes}
+        is_cache = all(each.taken[-1:] in keys and each.taken[-1][0] == ANY for each in matches)
+        is_new_key = change.op is Op.PUT and change.old is MISSING
+        form = Form.CACHED if is_new_key and is_cache else Form.FILLED
+        return replace(verdict, form=form, fill=fills[0])
+
+
+def _has_run(access: Access, raised_at: Stack | None) -> bool:
+    if raised_at is None:
+        return True
+    reached = dict(raised_at[::-1])
+    for code, line in access.context.certain or ():
+        if reached.get(code) != line:
+            return line < reached.get(code, 0)
+    return False
+
+
+def _starts_empty(owner: dict[Any, Any]) -> bool:
+    """Whether a missing item of the dict counts as zero, or as an empty container."""
+    if isinstance(owner, defaultdict) and owner.default_factory:
+        first = owner.default_factory()
+        return isinstance(first, int | float | list | set | dict) and not first
+    return type(owner) is Counter or not hasattr(owner, "__missing__")
+
+
+def _is_own_cell(change: Change, match: Match) -> bool:
+    """Whether the trial's number picks the cells of an array or the rows of a frame."""
+    keys = [how for how, _ in match.rest if how != ATTRIBUTE]
+    return change.op in (Op.CELLS, Op.ROWS) and OWN in keys
+
+
+def _record_of(matches: list[Match]) -> Record | None:
+    records = {each.access.context.record for each in matches}
+    is_plain = all(each.relation is Relation.AT for each in matches)
+    return records.pop() if len(records) == 1 and is_plain else None
+
+
+def _adds(change: Change, match: Match) -> bool:
+    if match.access.use is Use.UPDATE:
+        return isinstance(change.owner, set | Counter)
+    # A list is either extended or made anew. With both, items could go to one that is given up.
+    is_container = change.op is Op.PUT and isinstance(change.value, list | set)
+    uses = [Use.JOIN] if is_container else [Use.ADD, Use.JOIN] if change.step else [Use.ADD]
+    return match.access.use in uses and match.relation is Relation.AT
+
+
+def _as_addition(change: Change) -> Change | None:
+    if change.op is Op.EXTEND:
+        return change if getattr(change.owner, "maxlen", None) is None else None
+    if change.op is Op.ROWS:
+        are_new = not any(label in change.old.index for label, _ in change.value)
+        return replace(change, op=Op.NEW_ROWS) if are_new else None
+    if change.op is not Op.PUT or change.value is MISSING:
+        return None
+    if change.old is MISSING:
+        is_key = isinstance(change.owner, dict) and _starts_empty(change.owner)
+        amount = change.value if is_key else None
+    else:
+        amount = changes.growth(change.old, change.value)
+    return None if amount is None else Change(Op.ADD, change.owner, change.step, amount)
+
+
+def _when_assigned(verdict: Verdict, matches: list[Match], is_shown: bool) -> Verdict:
+    """The last trial's value stays, unless its assignment could have gone unseen."""
+    change, accesses = verdict.change, [each.access for each in matches]
+    if change.op in (Op.CELLS, Op.ROWS):
+        is_computed = all(ANY in (how for how, _ in each.rest) for each in matches)
+        is_float = change.op is Op.ROWS or "float" in str(change.owner.dtype)
+        return replace(verdict, form=Form.CONDITIONAL) if is_computed and is_float else verdict
+    if change.step is None or any(each.relation is not Relation.AT for each in matches):
+        return verdict
+    if any(
+        a.context.certain is not None and a.use is Use.ASSIGN and a.path.is_fixed for a in accesses
+    ):
+        return replace(verdict, form=Form.MERGED, is_read=is_shown)
+    may_hide = may_be_assigned_unseen(change.old, accesses)
+    return verdict if may_hide else replace(verdict, form=Form.CONDITIONAL, is_read=is_shown)
+
+
+def may_be_assigned_unseen(old: object, accesses: list[Access]) -> bool:
+    """Whether a trial could assign the very object that the variable began with."""
+    is_common = type(old) in kinds.ATOMS - {float, type(None)} or isinstance(old, numpy.bool_)
+    return old is not MISSING and (is_common or any(each.may_repeat for each in accesses))

@@ -1,0 +1,1 @@
+"""The one walk over the objects that the user's code can reach."""
