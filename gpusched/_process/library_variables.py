@@ -16,8 +16,9 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from gpusched._model.text import is_plain
-from gpusched._worker.modules import file_of, is_library, is_own
-from gpusched._worker.objects.sources import Sources, cell_sources
+from gpusched._process.module_variables import installed_packages
+from gpusched._worker.modules import is_library
+from gpusched._worker.objects.sources import Sources, users_files
 from gpusched._worker.start import library_settings
 from gpusched._worker.start.library_settings import Step
 
@@ -28,11 +29,11 @@ _GETTERS = {"set": ["get_{}"], "enable": ["{}_enabled", "is_{}_enabled"]}
 
 def settings_in_libraries() -> Iterator[tuple[str, Step]]:
     """Each with its name, and the step that sets it in another process."""
-    main, found = sys.modules["__main__"], dict[str, Step]()
-    files = [(file, main) for file in [getattr(main, "__file__", None), *cell_sources()]]
-    files += [(file_of(module), module) for name, module in [*sys.modules.items()] if is_own(name)]
-    for file, module in files:
-        nodes = [*ast.walk(Sources().tree_of(file))] if file else []
+    found, installed = dict[str, Step](), installed_packages()
+    for file, module in users_files().items():
+        if module.__name__.partition(".")[0] in installed:
+            continue
+        nodes = [*ast.walk(Sources().tree_of(file))]
         values = [node.value for node in nodes if isinstance(node, ast.Expr)]
         statements = {*values, *(part for value in values for part in getattr(value, "elts", ()))}
         for node in nodes:

@@ -89,9 +89,7 @@ class VariablesHook(Hook):
         self._also_read: frozenset[str] = frozenset()
         self._seen_by_callbacks: set[int] = set()
         self._from_callbacks: dict[int, list[Accepted]] = {}
-        self._needless: deque[tuple[int, str]] = (
-            deque()
-        )  # files, each with the log's size at that time
+        self._needless: deque[tuple[int, str]] = deque()  # files, with the log's size then
         self._fail = parts.scheduler.fail
         likely = _likely_conflicts(variables)
         self._in_order = bool(likely) or callbacks.need_order

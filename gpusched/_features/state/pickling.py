@@ -7,7 +7,6 @@ import pickle
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib import import_module
 from pathlib import PosixPath
 from types import CellType, FunctionType
 from typing import IO, Any
@@ -19,7 +18,7 @@ from gpusched._record.relocation import Move
 from gpusched._worker import remote
 from gpusched._worker.objects import kinds
 from gpusched._worker.objects.kinds import ATOMS, Kind
-from gpusched._worker.objects.snapshot import ROOT, Address
+from gpusched._worker.objects.snapshot import ROOT, Address, loaded_module
 
 # A pickle of these would load, and give something that only looks like the original.
 _BOUND_TO_PROCESS = r"tempfile\.|_io\.TextIOWrapper|(wandb|mlflow|neptune|aim)\..*Run$"
@@ -80,7 +79,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _function(code: bytes, module: str, cells: list[CellType | None]) -> FunctionType:
     closure = tuple(CellType() if cell is None else cell for cell in cells)
-    return FunctionType(marshal.loads(code), vars(import_module(module)), closure=closure)
+    return FunctionType(marshal.loads(code), vars(loaded_module(module)), closure=closure)
 
 
 def _fill_function(function: Any, state: tuple[dict[int, Any], dict[str, Any]]) -> None:

@@ -49,8 +49,6 @@ def read_accesses(
     try:
         found = _read_all(_Reader(snapshot, sources.function_of), called, functions)
     except Exception:  # Without source, all that the functions name counts as read.
-        if __import__("os").environ.get("STRICT"):
-            raise
         found = _read_all(_Reader(snapshot, lambda code: None), called, functions)
     return Accesses(snapshot, found, any(map(_SHUFFLES.search, snapshot.words)))
 

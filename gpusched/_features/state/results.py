@@ -24,6 +24,7 @@ from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import UNFINISHED_CAUSES
 from gpusched._worker.objects import kinds
 from gpusched._worker.objects.snapshot import Snapshot, contents_of
+from gpusched._worker.objects.sources import users_files
 
 STORED = "variables"  # the folder of the logs; in RunStarted, it says that the run has them
 
@@ -167,18 +168,17 @@ def close_gaps(snapshot: Snapshot, folder: RunFolder, run: RunSummary) -> None:
         for entry in (log := _read(path, run)).entries:
             for delta in filter(lambda each: each.appended, log.live(entry)):
                 adders[delta.label][entry.number] = delta
-    script = getattr(sys.modules["__main__"], "__file__", None)
+    is_script = hasattr(sys.modules["__main__"], "__file__")  # A notebook's next cell is unknown.
     for label, deltas in adders.items():
         missing, last = failed - deltas.keys(), deltas[max(deltas)]
         if not missing or any(each.appended != 1 for each in deltas.values()):
             continue
         name = label.rpartition(".")[2]
-        is_used = script is None or any(
-            name in ast.unparse(n.value) for n in gaps.lookups_by_number(script)
-        )
+        lookups = (node for file in users_files() for node in gaps.lookups_by_number(file))
+        is_used = not is_script or any(name in ast.unparse(node.value) for node in lookups)
         if not (is_used and isinstance(items := _value_of(snapshot, last), list)):
             continue
-        if not snapshot.replace(items, gaps.ListWithGaps(items, missing)) and script:
+        if not snapshot.replace(items, gaps.ListWithGaps(items, missing)) and is_script:
             reason = (
                 f"trial {min(missing)} failed and added nothing to this list, so a trial's number "
                 "no longer finds its item"
@@ -187,16 +187,15 @@ def close_gaps(snapshot: Snapshot, folder: RunFolder, run: RunSummary) -> None:
 
 
 def is_used_by_script(label: str, variables: Variables) -> bool:
-    """Whether the script reads the name anywhere but in the code that trials run."""
-    if (script := getattr(sys.modules["__main__"], "__file__", None)) is None:
-        return False
-    codes = [f.__code__ for f in variables.functions if f.__code__.co_filename == script]
-    functions = filter(None, map(variables.sources.function_of, codes))
-    inside = {line for f in functions for line in range(f.lineno, (f.end_lineno or 0) + 1)}
-    return any(
-        isinstance(node, ast.Name | ast.Attribute)
-        and type(node.ctx) is ast.Load
-        and (node.id if isinstance(node, ast.Name) else node.attr) == label.rpartition(".")[2]
-        and node.lineno not in inside
-        for node in ast.walk(variables.sources.tree_of(script))
-    )
+    """Whether the user's code reads the name anywhere but in the functions that trials run."""
+    name, sources = label.partition("[")[0].rpartition(".")[2], variables.sources
+    for file in users_files():
+        codes = [f.__code__ for f in variables.functions if f.__code__.co_filename == file]
+        functions = filter(None, map(sources.function_of, codes))
+        inside = {line for f in functions for line in range(f.lineno, (f.end_lineno or 0) + 1)}
+        for node in ast.walk(sources.tree_of(file)):
+            match node:
+                case ast.Name(used, ast.Load()) | ast.Attribute(_, used, ast.Load()):
+                    if used == name and node.lineno not in inside:
+                        return True
+    return False

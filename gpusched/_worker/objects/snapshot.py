@@ -207,7 +207,7 @@ class Snapshot:
     def find(self, address: Address) -> Any:
         """The object that has this address here. Raises LookupError if there is none."""
         (how, name), *steps = address
-        value = importlib.import_module(name) if how == MODULE else self._roots[how, name]
+        value = loaded_module(name) if how == MODULE else self._roots[how, name]
         if how == MODULE and id(value) not in self.objects:
             self.add_module(value)
         for how, name in steps:
@@ -270,6 +270,11 @@ class Snapshot:
             elif not isinstance(holder, tuple):
                 kinds.put(holder, step, new)
         return is_whole
+
+
+def loaded_module(name: str) -> Any:
+    """Imports it only if need be: an import waits for a thread that is still in the module."""
+    return sys.modules.get(name) or importlib.import_module(name)
 
 
 def contents_of(value: Any, kind: Kind) -> Contents:

@@ -2,11 +2,14 @@
 
 import ast
 import linecache
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
+
+from gpusched._worker.modules import file_of, is_own
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -52,6 +55,13 @@ def _names_in(node: ast.AST) -> set[str]:
         for field in ("id", "attr", "name", "asname", "module"):
             names.update(str(getattr(each, field, "")).split("."))
     return names
+
+
+def users_files() -> dict[str, ModuleType]:
+    """The script, a notebook's cells and the user's loaded modules, each with its module."""
+    main = sys.modules["__main__"]
+    files = dict.fromkeys(filter(None, [getattr(main, "__file__", None), *cell_sources()]), main)
+    return files | {str(file_of(m)): m for name, m in [*sys.modules.items()] if is_own(name)}
 
 
 def cell_sources() -> dict[str, Any]:

@@ -1,190 +1,240 @@
-"""What is left of the changes of trials that ran at the same time."""
+"""Trials that overlap leave plain Python's values, and take turns only where they have to."""
 
-import json
+import sys
+import textwrap
 
 import pytest
+from lab import needs
 
-# Trials 0, 1 and 2 all start before any ends, and then end in this order. Trial 3 comes after.
-IN_TURN = """
-def take_turn(trial):
-    if trial.number < 3:
-        meet(trial, 3)
-    if trial.number:
-        until(f"told-{trial.number - 1}")
-
-def told(study, trial):
-    Path(f"told-{trial.number}").touch()
-"""
-
-KEEPS_ITS_BEST = """
-import collections, heapq
-import numpy as np
-
-best, best_optimizer, best_params, model = 9.0, "adam", {"depth": 3, "width": 1}, None
-calls, seconds, log, copied, results, seen, by_number = 0, 0.5, "", [], [], set(), {}
-uses, groups, nested, tally = {}, collections.defaultdict(list), {}, collections.Counter()
-scores, total, bins, stats = np.zeros(4), np.ones(2), [0, 0], {"n": 0, "last": None}
-top, highest, smoothed, in_callbacks, best_model = [9.0], 0.0, 0.0, [], None
-
-class Meter:
-    def __init__(me):
-        me.reset()
-
-    def reset(me):
-        me.sum = me.count = me.mean = 0
-
-    def update(me, value):
-        me.sum += value
-        me.count += 1
-        me.mean = me.sum / me.count
-
-meter, step, united, joined, record = Meter(), 0, set(), {}, {"loss": 0}
-
-begun = 0
-
-rows = [{"loss": None} for _ in range(3)]
-
-noted, copy, mask, features = "adam", {"depth": 3}, np.array([0, 1, 0]), {"adam"}
-
-def note(optimizer):
-    global noted
-    noted = optimizer
-
-def count(table, key):
-    table[key] = table.get(key, 0) + 1
+CASE = """
+import collections, copy, heapq, itertools, logging, random, time, types
+import numpy as np, optuna
+{top}
 
 def objective(trial):
-    global best, best_optimizer, model, calls, seconds, log, copied, total, highest, smoothed
-    global step, united, joined, begun
-    n = trial.number
-    loss, optimizer, depth = [(3.0, "sgd", 5), (1.0, "adam", 3), (2.0, "rms", 7)][n]
-    model = f"model {n}"
-    if loss < best:
-        best, best_optimizer = loss, optimizer
-        best_params.update(dict(depth=depth, width=n + 10))
-        note(optimizer)
-        for key, value in dict(depth=depth).items():
-            copy[key] = value
-        mask[:] = [n == 0, n == 1, n == 2]
-        features.clear()
-        features.add(optimizer)
-    highest = max(highest, loss)
-    before = begun
-    after = before + 1
-    begun = after
-    calls += 1
-    seconds = seconds + loss
-    smoothed = 0.5 * smoothed + loss
-    log += str(n)
-    copied = copied + [n]
-    results.append(loss)
-    seen.add(n)
-    by_number[n] = loss
-    count(uses, "all")
-    groups["all"].append(n)
-    nested.setdefault("all", {"n": 0, "numbers": []})["n"] += 1
-    nested["all"]["numbers"].append(n)
-    tally.update(["a"])
-    tally[n % 2] += 1
-    scores[n] = scores[3] = loss
-    total += loss
-    total[:] += 1
-    bins[n % 2] += 1
-    stats["n"] += 1
-    stats["last"] = n
-    meter.update(loss)
-    rows[n]["loss"] = loss
-    step = 0
-    for _ in range(n + 1):
-        step += 1
-    united = united | {n}
-    joined = {**joined, n: n}
-    improved = loss > record["loss"]
-    if improved:
-        record.update(loss=loss)
-    heapq.heappush(top, loss)
-    take_turn(trial)
-    return loss
+    {names}
+    q = trial.suggest_int("q", 1, 9)
+    time.sleep(0.03 * q)
+{body}
+    return q
 
-def keep(study, trial):
-    global best_model
-    in_callbacks.append([model, best_optimizer, results[-1]])
-    if study.best_trial.number == trial.number:
-        best_model = model
-
-optuna.create_study().optimize(objective, 3, callbacks=[keep, told])
-scores, total, seen, meter, top = scores.tolist(), total.tolist(), sorted(seen), meter.sum, sorted(top)
-united, mask, features = sorted(united), mask.tolist(), sorted(features)
-print(json.dumps({name: globals()[name] for name in sys.argv[1:]}))
+study = optuna.create_study()
+for q in (5, 2, 3, 6, 2, 4):
+    study.enqueue_trial(dict(q=q))
+study.optimize(objective, 6, catch=ValueError, callbacks=[globals()[n] for n in dir() if n == "callback"])
+print(__name__, [t.value for t in study.trials], [t.user_attrs for t in study.trials], {shown})
 """
-KEPT = {
-    "best": 1.0,
-    "best_optimizer": "adam",  # which the best trial set to the value that it had already
-    "best_params": {"depth": 3, "width": 11},
-    "noted": "adam",
-    "copy": {"depth": 3},
-    "mask": [0, 1, 0],
-    "features": ["adam"],
-    "model": "model 1",
-    "best_model": "model 1",
-    "in_callbacks": [["model 0", "sgd", 3.0], ["model 1", "adam", 1.0], ["model 2", "rms", 2.0]],
-    "calls": 3,
-    "begun": 3,
-    "seconds": 6.5,
-    "log": "012",
-    "copied": [0, 1, 2],
-    "results": [3.0, 1.0, 2.0],
-    "seen": [0, 1, 2],
-    "by_number": {"0": 3.0, "1": 1.0, "2": 2.0},
-    "uses": {"all": 3},
-    "groups": {"all": [0, 1, 2]},
-    "nested": {"all": {"n": 3, "numbers": [0, 1, 2]}},
-    "tally": {"a": 3, "0": 2, "1": 1},
-    "step": 2,
-    "rows": [{"loss": 3.0}, {"loss": 1.0}, {"loss": 2.0}],
-    "united": [0, 1, 2],
-    "joined": {"0": 0, "1": 1, "2": 2},
-    "scores": [3.0, 1.0, 2.0, 1.0],
-    "total": [10.0, 10.0],
-    "bins": [2, 1],
-    "stats": {"n": 3, "last": 1},
-    "meter": 6.0,
-    "top": [1.0, 2.0, 3.0, 9.0],
+
+METER = """
+class Meter:
+    def __init__(self):
+        self.total = self.count = 0
+    def update(self, value):
+        self.total += value
+        self.count += 1
+meter = Meter()
+"""
+
+# By name: the top level, the objective's body, and what the script prints at its end.
+PARALLEL = {
+    "additions": (
+        "rows, seen, by_number, text = [], set(), {}, ''",
+        "global text\nrows.append(q); seen.add(q); by_number[trial.number] = q; text += str(q)",
+        "rows, sorted(seen), by_number, text, rows[study.best_trial.number]",
+    ),
+    "groups": (
+        "groups, nested, tally = collections.defaultdict(list), {}, collections.Counter()",
+        "groups[q % 2].append(q); nested.setdefault('all', []).append(q); tally[q] += 1",
+        "groups, nested, tally",
+    ),
+    "counters": (
+        "done, stats = 0, {'steps': 0}",
+        "global done\ndone += 1; stats['steps'] += 10 * q; logging.debug('trial %d', done)",
+        "done, stats",
+    ),
+    "meter": (METER, "meter.update(q)", "vars(meter)"),
+    "record_with_a_tie": (
+        "best, name, params = 9, 'adam', {}",
+        "global best, name\nif q < best:\n    best, name = q, 'adam' if q == 2 else 'sgd'\n"
+        "    params.update(number=trial.number)",
+        "best, name, params, study.best_trial.number",
+    ),
+    "record_that_a_tie_breaks": (
+        "best = {'loss': 9, 'number': None}",
+        "if q <= best['loss']:\n    best['loss'] = q\n    best['number'] = trial.number",
+        "best",
+    ),
+    "record_of_another_value": ("top = 0", "global top\ntop = max(top, q)", "top"),
+    "scratch": (
+        "model = None",
+        "global model\nmodel = [q]\nmodel.append(1)\nq = model[0]",
+        "model",
+    ),
+    "scratch_in_a_config": (
+        "config = types.SimpleNamespace(rate=4, depth=1)",
+        "config.rate = q\ntime.sleep(0.02)\nq = config.rate * config.depth",
+        "config",
+    ),
+    "own_cells": (
+        "scores, large = np.zeros(6), np.zeros((6, 300_000))",
+        "scores[trial.number] = q; large[trial.number] = q",
+        "scores, large.mean(axis=1)",
+    ),
+    "shuffles": (
+        "items, data = list(range(50)), np.arange(100).reshape(50, 2)",
+        "random.shuffle(items); np.random.shuffle(data)",
+        "sorted(items), sorted(data.tolist())",
+    ),
+    "cache": (
+        "cache = {}",
+        "if q % 2 not in cache:\n    cache[q % 2] = [q % 2] * 3\nq += sum(cache[q % 2])",
+        "sorted(cache.items())",
+    ),
+    "loaded_on_first_use": (
+        "data = None",
+        "global data\nif data is None:\n    data = np.ones(3)\nq += data.sum()",
+        "data",
+    ),
+    "best_kept_by_a_callback": (
+        "model = best = None\ndef callback(study, trial):\n    global best\n"
+        "    if study.best_trial.number == trial.number:\n        best = model",
+        "global model\nmodel = {'number': trial.number}",
+        "best, model",
+    ),
+    "pruned_and_failed": (
+        "before, after = [], []",
+        "before.append(q)\nif q == 3: raise ValueError\nif q == 6: raise optuna.TrialPruned\n"
+        "after.append(q)",
+        "before, after",
+    ),
 }
 
+IN_TURN = {
+    "counter_as_key": ("n, models = 0, {}", "global n\nn += 1\nmodels[n] = q", "models"),
+    "running_mean": (
+        "n, mean = 0, 0.0",
+        "global n, mean\nn += 1\nmean += (q - mean) / n",
+        "n, mean",
+    ),
+    "length_as_value": ("rows = []", "rows.append(q)\nq = len(rows)", "rows"),
+    "read_through_an_alias": (
+        "rows = []\nviews = {'all': rows}",
+        "rows.append(q)\nq = sum(views['all'])",
+        "rows",
+    ),
+    "top_three": ("top = []", "heapq.heappush(top, q)\ndel top[3:]", "top"),
+    "iterator": ("ids = itertools.count()", "trial.set_user_attr('id', next(ids))", "next(ids)"),
+    "array_in_place": ("data = np.ones(10**6 * 2)", "np.multiply(data, q, out=data)", "data.sum()"),
+    "same_change_twice": ("data = np.ones(3)", "data[:] = data * 2\nq = data[0]", "data"),
+    "patience": (
+        "best, stale = 9, 0",
+        "global best, stale\nif q < best:\n    best, stale = q, 0\nelse:\n    stale += 1",
+        "best, stale",
+    ),
+    "record_that_steers": (
+        "best = 9",
+        "global best\nif q < best:\n    best = q\n    q -= 1",
+        "best",
+    ),
+    "pool_of_items": ("free = [*range(9)]", "q = free.pop()", "free"),
+    "by_reflection": ("total = 0", "globals()['total'] = globals()['total'] + q", "total"),
+    "steered_by_a_callback": (
+        "scale = 1\ndef callback(study, trial):\n    global scale\n    scale += 1",
+        "q *= scale",
+        "scale",
+    ),
+    "default_argument": ("def note(q, seen=[]):\n    seen.append(q)\n    return sum(seen)", "q = note(q)", "0"),
+    "function_attribute": ("def count():\n    count.n += 1\n    return count.n\ncount.n = 0", "q = count()", "count.n"),
+    "warm_start": ("previous = 0", "global previous\nq, previous = q + previous, q", "previous"),
+}  # fmt: skip
 
-def warnings_of(job):
-    return [line for line in job.err.splitlines() if "Warning" in line]
+WITH_LIBRARIES = {
+    "frames": (
+        "import pandas as pd\ntable, oof = pd.DataFrame(columns=['q']), pd.DataFrame({'id': [1, 2]})\n"
+        "log = pd.DataFrame(columns=['q'])",
+        "table.loc[trial.number] = [q]; oof[f'trial_{trial.number}'] = q; log.loc[len(log)] = [q]",
+        "table.to_dict(), oof.to_dict(), log.to_dict()",
+    ),
+    "scaler": (
+        "from sklearn.preprocessing import StandardScaler\nscaler = StandardScaler()",
+        "scaler.fit_transform([[1.0], [3.0]])",
+        "scaler.mean_",
+    ),
+    "lightgbm_dataset": (
+        "import lightgbm\ndata = lightgbm.Dataset(np.arange(99.0).reshape(-1, 1), np.arange(99.0))",
+        "q += lightgbm.train({'verbose': -1, 'num_threads': 1}, data, q).num_trees()",
+        "0",
+    ),
+    "loader_and_frozen_model": (
+        "import torch\nloader = torch.utils.data.DataLoader(torch.ones(8, 1), 2, shuffle=True)\n"
+        "frozen, scaler = torch.nn.Linear(1, 1), torch.amp.GradScaler('cpu')",
+        "frozen.eval()\nwith torch.no_grad():\n    q += sum(len(frozen(batch)) for batch in loader)\n"
+        "scaler.scale(torch.ones(1))",
+        "frozen.training",
+    ),
+    "best_torch_model": (
+        "import torch\nbest, best_model, weights = 9, None, None",
+        "global best, best_model, weights\nmodel = torch.nn.Linear(1, 1)\n"
+        "torch.nn.init.constant_(model.bias, trial.number)\nif q < best:\n"
+        "    best, best_model, weights = q, model, copy.deepcopy(model.state_dict())",
+        "best_model, best_model.bias, weights['bias']",
+    ),
+}
+
+LIBRARIES_IN_TURN = {
+    "concatenated_frame": (
+        "import pandas as pd\ntable = pd.DataFrame({'q': [0]})",
+        "global table\ntable = pd.concat([table, pd.DataFrame({'q': [q]})])",
+        "table.q.tolist()",
+    ),
+    "model_trained_in_place": (
+        "import torch\ntorch.manual_seed(0)\nmodel = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1))\n"
+        "optimizer = torch.optim.Adam(model.parameters())",
+        "optimizer.zero_grad()\nloss = (model(torch.tensor([[1.0], [q]])) - q).pow(2).sum()\n"
+        "loss.backward(); optimizer.step(); q = loss.item()",
+        "model.state_dict()",
+    ),
+    "estimator_fitted_further": (
+        "from sklearn.preprocessing import StandardScaler\nscaler = StandardScaler()",
+        "q = scaler.partial_fit([[q]]).mean_[0]",
+        "scaler.mean_",
+    ),
+}  # fmt: skip
 
 
-def test_additions_arrive_counters_add_up_and_the_better_value_stays(lab, method):
-    options = "--cpu-slots", 3, "--start-method", method
-    run = lab.run(IN_TURN + KEEPS_ITS_BEST, *options, "--", *KEPT)
-    assert json.loads(run.out) == KEPT
-    named = sorted(line.split("`")[1] for line in warnings_of(run))
-    # These may differ from what a serial run leaves.
-    assert named == ["highest", "meter.mean", "record", "smoothed", "top"]
+def cases_that_took_turns(lab, cases, *options):
+    for name, (top, body, shown) in cases.items():
+        names, body = body.split("\n", 1) if body.startswith("global ") else ("", body)
+        source = CASE.format(top=top, names=names, body=textwrap.indent(body, "    "), shown=shown)
+        lab.write(source, f"{name}.py", prelude="")
+    script = lab.write("".join(f"import {name}\n" for name in cases))
+    plain = lab.spawn(sys.executable, script).finish()
+    run = lab.cli("run", script, "--cpu-slots", 3, *options)
+    assert run.out.splitlines() == plain.out.splitlines()
+    notices = [line for line in run.err.splitlines() if "one at a time" in line]
+    assert all("--discard-state" in line and ", line " in line for line in notices)
+    return [name for name in cases for line in notices if f"({name}.py" in line]
 
 
-@pytest.mark.parametrize(
-    ("directions", "kept"), [(["maximize"], "1"), (["minimize", "minimize"], "2")]
-)
-def test_which_of_two_values_stays(lab, directions, kept):
-    source = f"""
-last = None
+def test_what_can_be_merged_stays_parallel(lab):
+    assert cases_that_took_turns(lab, PARALLEL) == []
 
-def objective(trial):
-    global last
-    last = trial.number
-    take_turn(trial)
-    if trial.number == 2 and {len(directions)} == 1:
-        raise optuna.TrialPruned
-    return [trial.number] * {len(directions)}
 
-optuna.create_study(directions={directions}).optimize(objective, 3, callbacks=[told])
-print(last)
-"""
-    run = lab.run(IN_TURN + source, "--cpu-slots", 3)
-    assert run.out.strip() == kept
-    said = ["`last`. With several objectives" in line for line in warnings_of(run)]
-    assert said == [True] * (len(directions) - 1)
+@pytest.mark.slow
+def test_anything_else_takes_turns_and_says_so_once(lab):
+    assert cases_that_took_turns(lab, IN_TURN) == [*IN_TURN]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_new_interpreters_give_the_same(lab, method):
+    cases = {name: PARALLEL[name] for name in ("additions", "record_with_a_tie", "own_cells")}
+    cases["running_mean"] = IN_TURN["running_mean"]
+    assert cases_that_took_turns(lab, cases, "--start-method", method) == ["running_mean"]
+
+
+@pytest.mark.frameworks
+@needs("torch", "pandas", "sklearn", "lightgbm")
+def test_a_librarys_bookkeeping_is_no_conflict_and_learnt_numbers_are_data(lab):
+    cases = WITH_LIBRARIES | LIBRARIES_IN_TURN
+    assert cases_that_took_turns(lab, cases) == [*LIBRARIES_IN_TURN]

@@ -1,76 +1,111 @@
-"""What comes home from trials, what does not, and that the run says which."""
+"""What reaches the script from its trials, and how a run stops where that cannot be done."""
 
 import json
-import signal
-from unittest.mock import ANY
 
 import pytest
 from lab import ROOT, TWO_RANKS, needs
 
 
-def named_in_warnings(job):
-    lines = [line for line in job.err.splitlines() if "Warning" in line and "`" in line]
-    return sorted(line.split("`")[1] for line in lines)
+@pytest.mark.parametrize(
+    ("top", "body", "name"),
+    [
+        ("kept = []", "kept.append(threading.Lock())", "kept"),
+        ("kept = None", "global kept; kept = open('log', 'w')", "kept"),
+        ("kept = (n for n in range(9))", "next(kept)", "kept"),
+        ("kept = sqlite3.connect('db'); kept.execute('create table t (q)')", "kept.execute('insert into t values (1)')", "kept"),
+    ],
+)  # fmt: skip
+def test_what_cannot_leave_its_process_stops_the_run(lab, top, body, name):
+    source = f"""
+    import sqlite3, threading
+    {top}
+
+    def objective(trial):
+        {body}
+        return 0
+
+    optuna.create_study().optimize(objective, 2)
+    print(kept)
+    """
+    run = lab.run(source, "--cpu-slots", 1, status=1)
+    assert run.out == ""
+    assert f"`{name}` (study.py, line 20)" in run.err and "--discard-state" in run.err
 
 
-def test_what_cannot_come_home_is_named_once_and_fails_no_trial(lab):
-    lab.write("seen = []", "late.py", prelude="")
+def test_what_each_trial_makes_for_itself_need_not_leave_it(lab):
     run = lab.run(
         """
-        import itertools, logging, queue, tempfile, threading
-        import numpy as np
-        from gpusched._features.state import transfer
-
-        transfer.MOST_BYTES = 10**6
-        lock = huge = fragile = connection = trial_kept = scratch = None
-        is_connected = is_set_up = False
-        mixed, results, inbox, ids = {}, [], queue.Queue(), itertools.count()
-        data, only_read, log = np.zeros(10**6), np.ones(10**6), logging.getLogger("mine")
-
-        masked, boxes = np.ma.array([1, 2], mask=[0, 1]), np.array([{}, []], dtype=object)
-
-        class Fragile(Exception):
-            def __init__(self, a, b):
-                super().__init__(a)
+        import logging, tempfile, threading
+        connection = scratch = kept_trial = None
+        is_set_up, results = False, []
 
         def objective(trial):
-            global lock, huge, fragile, connection, is_connected, is_set_up, trial_kept, scratch
+            global connection, scratch, is_set_up, kept_trial
             import late
-            if not is_connected:
-                connection, is_connected = threading.Lock(), True
+            if connection is None:
+                connection = threading.Lock()
             if not is_set_up:
-                os.putenv("A", "1")
+                logging.getLogger("mine").addHandler(logging.NullHandler())
                 is_set_up = True
-            scratch = scratch or tempfile.TemporaryDirectory()
-            Path(scratch.name, 'file').touch()
-            late.seen.append(1)
-            lock, huge, fragile = threading.Lock(), bytes(2 * 10**6), Fragile(1, 2)
-            mixed["lock"], mixed[trial.number] = threading.Lock(), 1
-            inbox.put(next(ids))
-            np.add(data, only_read, out=data)
-            log.info("nothing")
-            masked[1] = 5
-            boxes[1].append(0)
-            results.append(connection.locked())
-            trial_kept = trial
+            scratch = tempfile.TemporaryDirectory()
+            late.seen.append(trial.number)
+            results.append([connection.locked(), len(logging.getLogger("mine").handlers)])
+            kept_trial = trial
             return trial.suggest_int("x", 7, 7)
 
+        Path("late.py").write_text("seen = []")
         optuna.create_study().optimize(objective, 3)
-        assert boxes[1] == [0] * 3
-        print(json.dumps([results, mixed, huge, trial_kept.number, trial_kept.params]))
+        import late
+        print(json.dumps([results, late.seen, kept_trial.number, kept_trial.params]))
         """,
-        *("--cpu-slots", 1),
+        *("--cpu-slots", 2),
     )
-    assert json.loads(run.out) == [[False] * 3, {"0": 1, "1": 1, "2": 1}, None, 2, {"x": 7}]
-    assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 3
-    assert named_in_warnings(run) == [
-        *("connection", "data", "fragile", "huge", "ids", "inbox", "is_connected", "is_set_up"),
-        *("late.seen", "lock", "masked", "mixed", "scratch"),
+    assert json.loads(run.out) == [[[False, 1]] * 3, [0, 1, 2], 2, {"x": 7}]
+
+
+def test_a_failed_trial_does_not_shift_the_models_of_later_ones(lab):
+    run = lab.run(
+        """
+        models = []
+
+        def objective(trial):
+            if trial.number == 1:
+                raise MemoryError
+            models.append(f"model {trial.number}")
+            return abs(trial.number - 2)
+
+        study = optuna.create_study()
+        study.optimize(objective, 4)
+        print(json.dumps([models[study.best_trial.number], models[-1], models[1], len(models), models]))
+        """,
+        *("--cpu-slots", 2),
+    )
+    models = ["model 0", "model 2", "model 3"]
+    assert json.loads(run.out) == ["model 2", "model 3", "model 2", 3, models]
+
+
+def test_a_discarded_attempt_costs_no_retry_and_leaves_no_report(lab):
+    lab.run(
+        """
+        import heapq
+        top = []
+
+        def objective(trial):
+            trial.report(len(top), len(top))
+            heapq.heappush(top, trial.number)
+            meet(trial, 3)
+            return len(top)
+
+        optuna.create_study().optimize(objective, 3)
+        """,
+        *("--cpu-slots", 3, "--retries", 0),
+    )
+    assert [(t.value, t.intermediate_values) for t in lab.study().trials] == [
+        (number + 1, {number: number}) for number in range(3)
     ]
-    assert "over the limit of" in run.err and "gpusched.current().dir" in run.err
 
 
-def test_a_trials_last_attempt_counts_and_lost_ones_are_named(lab):
+def test_a_trials_last_attempt_counts(lab):
     run = lab.run(
         """
         calls, ends = 0, []
@@ -91,32 +126,6 @@ def test_a_trials_last_attempt_counts_and_lost_ones_are_named(lab):
         *("--cpu-slots", 1, "--retries", 1),
     )
     assert json.loads(run.out) == [3, [[0, 1], [2, 1], [3, 0]]]
-    assert "killed or started again (trials 0, 1, 2)" in run.err
-
-
-def test_resume_names_what_it_cannot_bring_back(lab):
-    lab.write("""
-        first, second = [], []
-
-        def objective(trial):
-            (first if trial.number < 2 else second).append(trial.number)
-            if trial.number == 3:
-                Path("waiting").touch()
-                until("go")
-            return 0
-
-        study = optuna.create_study()
-        study.optimize(objective, 2)
-        study.optimize(objective, 2)
-    """)
-    run = lab.start("run", "study.py", "--cpu-slots", 1)
-    lab.wait_for_file("waiting")
-    run.process.kill()
-    run.finish(-signal.SIGKILL)
-    (lab.path / "go").touch()
-    resumed = lab.cli("resume")
-    assert named_in_warnings(resumed) == ["first", "second"]
-    assert "Resume cannot bring back" in resumed.err
 
 
 def test_the_library_in_the_background_and_with_state_discarded(lab):
@@ -144,7 +153,7 @@ def test_the_library_in_the_background_and_with_state_discarded(lab):
 
 
 @pytest.mark.slow
-def test_every_rank_starts_from_the_current_state_and_rank_0_speaks(lab):
+def test_every_rank_starts_from_the_current_state(lab):
     lab.machine(2)
     run = lab.run(
         """
@@ -162,39 +171,6 @@ def test_every_rank_starts_from_the_current_state_and_rank_0_speaks(lab):
     )
     assert run.out.strip() == "[0, 0, 0]"
     assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 3
-
-
-def test_data_that_is_only_read_is_neither_copied_nor_compared():
-    import tracemalloc
-
-    import numpy
-    from gpusched._features.state.reach import Reach
-
-    from gpusched._features.state.changes import changes_in
-
-    array, items = numpy.ones(10**7), [[i] for i in range(10**5)]
-    table = dict.fromkeys(range(10**5))
-
-    def scaled(values):
-        values = values.copy()
-        values[0] /= 2
-        return values
-
-    def objective(trial):
-        batch, fold = items[:10], array[trial.indices]
-        batch[0] = fold[0] = scaled(items)[0] + scaled(array)[0]
-        return len(table) + len(batch)
-
-    tracemalloc.start()
-    reach = Reach(objective)
-    tracemalloc.reset_peak()
-    before = tracemalloc.get_traced_memory()[0]
-    assert not any(changes_in(node, node.look(), reach.usage) for node in reach.nodes)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak - before < 50_000
-    assert not any(n.is_exact for n in reach.nodes if id(n.owner) in map(id, (array, items, table)))
-    assert {id(array), id(items), id(table)} <= reach.objects.keys() and len(reach.objects) < 30
 
 
 # A CPU build of torch cannot make a CUDA tensor, so this one only says that it is one.
@@ -235,14 +211,15 @@ class nn:
 """
 
 
-def test_gpu_tensors_arrive_on_the_cpu_and_return_only_if_trials_use_them(lab):
+def test_gpu_tensors_return_to_the_gpu_only_after_the_trials(lab):
     lab.machine(1)
     site = lab.write(GPU_TENSORS, "site-packages/torch.py", prelude="").parent
     run = lab.run(
         f"""
         sys.path.insert(0, {str(site)!r})
         import torch
-        data, leaked, devices = None, [], []
+        data, leaked, devices, in_callback = None, [], [], []
+        note = lambda study, trial: in_callback.append(leaked[-1].device.type)
 
         def objective(trial):
             global data
@@ -256,44 +233,16 @@ def test_gpu_tensors_arrive_on_the_cpu_and_return_only_if_trials_use_them(lab):
             return 0
 
         for trials in (2, 1):
-            optuna.create_study().optimize(objective, trials)
-        print(json.dumps([devices, [each.device.type for each in [data, *leaked]]]))
+            optuna.create_study().optimize(objective, trials, callbacks=[note])
+        print(json.dumps([devices, [each.device.type for each in [data, *leaked]], in_callback]))
         """,
         *("--seed", 0),
     )
-    assert json.loads(run.out) == [[["cuda", 0], ["cuda", 1], ["cuda", ANY]], ["cpu"] * 4]
-
-
-@pytest.mark.frameworks
-@needs("torch")
-def test_the_best_torch_model_comes_home(lab):
-    run = lab.run(
-        """
-        import copy, torch
-
-        class Net(torch.nn.Linear):
-            pass
-
-        best, best_model, best_weights, losses = 9, None, None, []
-        frozen, trained = Net(1, 1), Net(1, 1)
-
-        def objective(trial):
-            global best, best_model, best_weights
-            model, loss = Net(1, 1), [3, 1, 2][trial.number]
-            torch.nn.init.constant_(model.bias, loss)
-            torch.nn.init.constant_(trained.bias, loss)
-            losses.append(frozen.eval()(torch.ones(1)))
-            if loss < best:
-                best, best_model, best_weights = loss, model, copy.deepcopy(model.state_dict())
-            return loss
-
-        optuna.create_study().optimize(objective, 3)
-        print(type(best_model) is Net, best_model.bias.item(), best_weights["bias"].item(), len(losses))
-        """,
-        *("--cpu-slots", 2),
-    )
-    assert run.out.split() == ["True", "1.0", "1.0", "3"]
-    assert named_in_warnings(run) == ["trained"]
+    assert json.loads(run.out) == [
+        [["cuda", 0], ["cuda", 1], ["cuda", 1]],
+        ["cuda"] * 4,
+        ["cpu"] * 3,
+    ]
 
 
 @pytest.mark.frameworks
@@ -346,21 +295,17 @@ def test_a_rank_that_runs_the_script_again_starts_from_the_current_state(lab):
     assert run.out.strip() == "[0, 1]"
 
 
-def test_a_large_value_is_pickled_once_for_later_trials_and_only_if_they_read_it(lab):
+def test_a_large_value_reaches_later_trials_only_if_they_read_it(lab):
     run = lab.run(
         """
         class Large:
             def __init__(self, name):
                 self.name, self.data = name, bytes(2**21)
 
-            def __getstate__(self):
-                print("pickled", self.name)  # a trial's own output goes to its log
-                return self.__dict__
-
             def __setstate__(self, state):
                 self.__dict__.update(state)
-                if "GPUSCHED_TRIAL" in os.environ:
-                    print("loaded", self.name)
+                with open("loaded", "a") as file:
+                    print(self.name, file=file)
 
         cache, kept, model = {}, [], None
 
@@ -372,22 +317,22 @@ def test_a_large_value_is_pickled_once_for_later_trials_and_only_if_they_read_it
             kept.append(Large("one to keep"))
             return len(cache["data"].data + model.data)
 
-        optuna.create_study().optimize(objective, 3)
+        optuna.create_study().optimize(objective, 5)
         print(len(kept), model.name)
         """,
         *("--cpu-slots", 1),
     )
-    assert sorted(run.out.splitlines()) == [
-        "3 a model",
-        *("pickled a model", "pickled data", "pickled one to keep"),
-    ]
-    assert [lab.log(number, "output.log").count("loaded") for number in range(3)] == [0, 1, 1]
+    assert run.out.strip() == "5 a model"
+    loaded = (lab.path / "loaded").read_text().splitlines()
+    assert (loaded.count("a model"), loaded.count("one to keep")) == (1, 5)  # by the script
+    stored = [path for path in lab.folder.glob("variables/*/*") if path.stat().st_size > 2**20]
+    assert len(stored) == 1 + 1 + 5 and {path.stat().st_mode & 0o77 for path in stored} == {0}
 
 
 @pytest.mark.frameworks
 @needs("torch", "sklearn")
 def test_the_example_ends_with_its_best_model(lab):
-    options = "--cpu-slots", 3, "--trials", 6, "--private", "best.pt"
+    options = "--cpu-slots", 3, "--trials", 6
     run = lab.cli("run", ROOT / "examples/keep_best.py", *options)
     best = f"{lab.study().best_value:.4f}"
     assert run.out.splitlines() == [
@@ -416,4 +361,4 @@ def test_a_notebooks_cells_count_and_keep_their_best(lab):
         for cell in {cells!r}:
             shell.run_cell(cell, store_history=False).raise_error()
     """)
-    assert "got 2 0 True" in program.out
+    assert "got 2 1 True" in program.out
