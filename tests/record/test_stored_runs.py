@@ -94,6 +94,14 @@ def test_a_scripts_run_resumes_with_the_objects_that_its_mirror_holds(lab, relea
     ]
 
 
+def test_resume_stops_before_a_script_saves_variables_that_were_not_stored(lab):
+    unpack(lab, "format-1-dad78ff/variables")
+    refused = lab.cli("resume", "run", status=2)
+    assert "`best`, `best_model`" in refused.err and not (lab.path / "best.txt").exists()
+    lab.cli("resume", "run", "--discard-state")
+    assert [trial["state"] for trial in lab.trials("run")].count("COMPLETE") == 4
+
+
 @RELEASES
 def test_a_sweep_resumes_and_covers_its_grid_once(lab, release):
     unpack(lab, f"{release}/sweep")

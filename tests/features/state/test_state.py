@@ -93,7 +93,7 @@ def test_a_discarded_attempt_costs_no_retry_and_leaves_no_report(lab):
         def objective(trial):
             trial.report(len(top), len(top))
             heapq.heappush(top, trial.number)
-            meet(trial, 3)
+            meet(trial, 3 if trial.number == 0 else 0)
             return len(top)
 
         optuna.create_study().optimize(objective, 3)
@@ -180,7 +180,7 @@ class Device:
         self.type = kind
 
 class Tensor:
-    is_leaf, _version = True, 0
+    is_leaf, _version, dtype, shape = True, 0, "float32", ()
 
     def __init__(self, kind):
         self.device = Device(kind)
