@@ -1,9 +1,8 @@
 """A plain Optuna script that keeps its best model, in a variable and in a file.
 
-gpusched run examples/keep_best.py --gpus 4 --private best.pt
+gpusched run examples/keep_best.py --gpus 4
 
-The variables come home by themselves. --private keeps trials that run at the same time from
-overwriting one another's best.pt.
+Trials run side by side, and both end up with the best trial's model, as under plain Python.
 """
 
 import optuna

@@ -41,16 +41,15 @@ def changes_in(snapshot: Snapshot, values: Iterable[Any]) -> Iterator[Change]:
     """Apart from those to the numbers of arrays."""
     for value in values:
         before = snapshot.contents[id(value)]
-        if type(value) is tuple or (kind := kinds.kind_of(value)) is Kind.BOOKKEEPING:
+        if type(value) is tuple or (type(value) in (dict, list) and _same(before.items, value)):
             continue
-        if kind is Kind.FRAME:
+        if (kind := kinds.kind_of(value)) is Kind.FRAME:
             yield from _in_frame(value, before.items) if before.items.differs(value) else ()
             continue
         now = contents_of(value, kind)
         if kind is Kind.NATIVE:
             yield from [Change(Op.NATIVE, value)] if now.items != before.items else ()
-            continue
-        if now.items is not None and not _same(before.items, now.items):
+        elif now.items is not None and not _same(before.items, now.items):
             yield from _in_items(value, before.items, now.items)
         if not _same(before.attributes, now.attributes):
             puts = _puts(value, ATTRIBUTE, before.attributes, now.attributes)

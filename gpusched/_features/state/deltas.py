@@ -145,6 +145,9 @@ class DeltaWriter:
 
     def _sendable(self, change: Change, group: Group) -> list[Change]:
         """A native object cannot be changed in place, so a copy takes its place."""
+        if self._address_of(change.owner) is None:
+            reason = "it is held only as a key, or in a set"
+            raise CannotCarry(type(change.owner).__name__, group.first.site, reason)
         if change.op is not Op.NATIVE:
             return [changes.for_sending(change)]
         holders = [*self._snapshot.holders(id(owner := change.owner))]

@@ -2,9 +2,11 @@
 
 import datetime
 import decimal
+import dis
 import enum
 import fractions
 import functools
+import gc
 import hashlib
 import pickle
 import re
@@ -14,6 +16,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
@@ -88,6 +91,8 @@ _LIBRARY_WRAPPERS = (partial, MethodType, staticmethod, classmethod, property, c
 # These are libraries also where they are installed in editable mode.
 _FRAMEWORKS = ("torch", "transformers", "lightning", "optuna", "sklearn", "jax", "keras")
 _NATIVE_METHODS = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+_DATA_ATTRIBUTES = ("dataset", "model", "__wrapped__")
+_DEEPEST, _WIDEST = 3, 100  # as far as the callbacks of a Trainer, or the handlers of a logger
 _HEAP_TYPE = 1 << 9
 
 
@@ -132,7 +137,7 @@ def kind_of(value: Any) -> Kind:
     elif kind is FunctionType:
         is_plain = is_users_function(value) or bool(value.__closure__)
     elif kind is BuiltinFunctionType:  # it may be a method, as in `log = runs.append`
-        is_plain = isinstance(value.__self__, list | dict | set | deque)
+        is_plain = kind_of(value.__self__) is not Kind.CONSTANT
     elif issubclass(kind, numpy.ndarray):
         is_numeric = not value.dtype.hasobject
         return Kind.ARRAY if is_numeric else Kind.PLAIN if value.dtype == object else Kind.NATIVE
@@ -242,7 +247,7 @@ def fingerprint(value: Any) -> object:
     """Changes with the state of a native object. None where nothing shows that state."""
     if type(value) is GeneratorType:
         frame = value.gi_frame
-        return frame and (frame.f_lasti, [*map(id, frame.f_locals.values())])
+        return (frame.f_lasti, [*map(id, frame.f_locals.values())]) if frame else "ended"
     if derives_from(type(value), r"sqlite3\.(Connection|Cursor)$"):
         with suppress(Exception):
             connection = getattr(value, "connection", value)
@@ -270,6 +275,9 @@ def links_of(value: Any, kind: Kind) -> Iterator[tuple[str, object]]:
             yield name, getattr(value, name, None)
     elif kind is Kind.BOOKKEEPING:
         yield from _users_parts(value)
+    elif kind is Kind.NATIVE and not hasattr(value, "__dict__"):  # A csv writer has its file.
+        held = (part for part in gc.get_referents(value) if not isinstance(part, type))
+        yield from ((f"part {index}", part) for index, part in enumerate(held))
     for index, base in enumerate((value if issubclass(own, type) else own).__mro__[:-1]):
         if base is not value and base.__module__ != "builtins" and is_users(base):
             yield f"class {index}", base
@@ -285,10 +293,27 @@ def _users_parts(value: Any) -> Iterator[tuple[str, object]]:
     if attributes.get("model_init"):  # a Trainer then makes its model anew for each trial
         attributes.pop("model", None)
         attributes.pop("model_wrapped", None)
-    for name, part in attributes.items():
-        is_users_part = is_users_function(part) or is_users(type(part))
-        if is_users_part or name in ("dataset", "model", "__wrapped__"):
+    unread, seen = deque((name, part, 1) for name, part in attributes.items()), {id(value)}
+    while unread:
+        name, part, depth = unread.popleft()
+        if type(part) in ATOMS or id(part) in seen:
+            continue
+        seen.add(id(part))
+        owner = part.__self__ if type(part) is MethodType else part
+        if is_users_function(part) or is_users(type(owner)) or name in _DATA_ATTRIBUTES:
             yield name, part
+        elif depth < _DEEPEST and not (callable(part) or is_module(part)):
+            inner = dict(enumerate(part)) if type(part) in (list, tuple) else attributes_of(part)
+            for key, each in islice(inner.items(), _WIDEST):
+                unread.append((f"{name}.{key}", each, depth + 1))
+
+
+@cache
+def attributes_set_by_user(kind: type) -> frozenset[str]:
+    """The attributes that the user's subclass of a library's class assigns."""
+    members = (each for base in filter(is_users, kind.__mro__) for each in vars(base).values())
+    steps = (s for each in filter(is_users_function, members) for s in dis.get_instructions(each))
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
 def put(owner: Any, step: Step, value: Any) -> None:

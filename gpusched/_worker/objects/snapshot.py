@@ -10,7 +10,7 @@ import re
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import filterfalse, islice
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -109,6 +109,7 @@ class Snapshot:
             self._queue.append(value)
 
     def _walk(self) -> None:
+        keys: list[Any] = []
         while self._queue:
             value = self._queue.popleft()
             key, kind = id(value), kinds.kind_of(value)
@@ -125,6 +126,10 @@ class Snapshot:
                 self._reach_attributes(value, contents.attributes)
                 for _, part in _links(value, kind):
                     self._reach(part, key)
+            keys += _keys_in(contents, kind)
+            if not self._queue:  # Last, since an object that is only a key gets no address.
+                while keys:
+                    self._reach(keys.pop(), None)
 
     def _reach_attributes(self, owner: Any, attributes: dict[str, Any]) -> None:
         """Of a module or a class, only what the code names counts as reached."""
@@ -283,7 +288,11 @@ def contents_of(value: Any, kind: Kind) -> Contents:
     if kind is Kind.FRAME:
         return Contents(frames.FrameCopy(value), {})
     if kind is Kind.NATIVE:
-        return Contents(kinds.fingerprint(value), {})
+        fingerprint = kinds.fingerprint(value)
+        return Contents(fingerprint, kinds.attributes_of(value) if fingerprint is None else {})
+    if kind is Kind.BOOKKEEPING and not kinds.is_keras_object(type(value)):
+        names = kinds.attributes_set_by_user(type(value))
+        return Contents(None, {n: v for n, v in kinds.attributes_of(value).items() if n in names})
     if kind is Kind.TENSOR and hasattr(value, "requires_grad") and value.is_leaf:
         return Contents(None, {"requires_grad": value.requires_grad, "grad": value.grad})
     return Contents(None, kinds.attributes_of(value) if kind is Kind.ARRAY else {})
@@ -315,6 +324,13 @@ def _items_in(contents: Contents, kind: Kind) -> Iterable[Any]:
     return (
         () if ATOMS.issuperset(map(type, values)) else (v for v in values if type(v) not in ATOMS)
     )
+
+
+def _keys_in(contents: Contents, kind: Kind) -> Iterable[Any]:
+    """A dict's keys, or a set's members, that may be able to change."""
+    if kind is not Kind.PLAIN or not isinstance(items := contents.items, dict | frozenset):
+        return ()
+    return () if ATOMS.issuperset(map(type, items)) else filterfalse(kinds.is_plain_key, items)
 
 
 def _is_of_process(value: object) -> bool:

@@ -145,6 +145,12 @@ IN_TURN = {
     ),
     "default_argument": ("def note(q, seen=[]):\n    seen.append(q)\n    return sum(seen)", "q = note(q)", "0"),
     "function_attribute": ("def count():\n    count.n += 1\n    return count.n\ncount.n = 0", "q = count()", "count.n"),
+    "subclass_of_a_librarys_class": (
+        "class Keeper(logging.Handler):\n    def emit(self, record):\n        self.lines = [*self.lines, record.msg]\n"
+        "keeper, log = Keeper(), logging.getLogger('kept')\nkeeper.lines, log.propagate = [], False\nlog.addHandler(keeper)",
+        "log.warning(q)",
+        "keeper.lines",
+    ),
     "warm_start": ("previous = 0", "global previous\nq, previous = q + previous, q", "previous"),
 }  # fmt: skip
 

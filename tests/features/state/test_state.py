@@ -11,6 +11,7 @@ from lab import ROOT, TWO_RANKS, needs
     [
         ("kept = []", "kept.append(threading.Lock())", "kept"),
         ("kept = None", "global kept; kept = open('log', 'w')", "kept"),
+        ("import csv, io; kept = csv.writer(io.StringIO())", "kept.writerow([1])", "kept"),
         ("kept = (n for n in range(9))", "next(kept)", "kept"),
         ("kept = sqlite3.connect('db'); kept.execute('create table t (q)')", "kept.execute('insert into t values (1)')", "kept"),
     ],
