@@ -43,7 +43,8 @@ def printed_by_child(lab, *command, env=None):
 
 
 def test_each_row_names_a_function():
-    groups = [rows for name, rows in PATCHES.items() if name != "hydra" or find_spec("hydra")]
+    has_hydra = find_spec("omegaconf")  # "hydra" would find the tests' folder of that name
+    groups = [rows for name, rows in PATCHES.items() if name != "hydra" or has_hydra]
     for row in {row for group in groups for row in group.values()}:
         module, _, function = row.partition(":")
         assert callable(getattr(importlib.import_module(f"gpusched.{module}"), function))

@@ -169,12 +169,15 @@ def test_a_sweep_is_not_pruned_unless_it_was_started_so(lab, sampler, stored_by)
     assert lab.study().best_value == (-4 if stored_by else -5)
 
 
-def test_the_run_shows_its_first_value_and_each_doubt_once(lab):
+def test_the_run_shows_its_first_value_once_and_fails_on_an_ambiguous_one(lab):
     script = "echo 'val loss 0.5'; echo 'train loss 0.25'"
-    job = lab.cli(*SWEEP, "--trials", 3, "-p", "x=choice(1)", "--metric", "loss", *shell(script))
-    assert job.err.count("--metric loss read 0.5 from `val loss 0.5`, its first value") == 1
-    assert job.err.count("Warning: --metric loss read 0.25 from `train loss 0.25`, but") == 1
-    assert [trial.intermediate_values for trial in lab.study().trials] == [{0: 0.5, 1: 0.25}] * 3
+    sweep = *SWEEP, "--trials", 3, "-p", "x=choice(1)", "--metric"
+    job = lab.cli(*sweep, "loss", *shell(script), status=1)
+    assert job.err.count("Warning: --metric loss cannot be read from `train loss 0.25`") == 1
+    assert [trial["cause"] for trial in lab.trials()] == ["bad-value"] * 3
+    job = lab.cli(*sweep, "val loss", *shell(script))
+    assert job.err.count("read 0.5 from `val loss 0.5`, its first value") == 1
+    assert [trial.intermediate_values for trial in lab.study().trials] == [{0: 0.5}] * 3
     assert "read 0.5 from `val loss 0.5`" in lab.cli("replay", 0).err
 
 
