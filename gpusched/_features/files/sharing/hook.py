@@ -60,6 +60,7 @@ class SharedFiles(Hook):
         self._completed: set[int] = set()
         self._are_roots_only_read = False
         self._overwritten_unseen: set[str] = set()
+        self._found: set[str] = set()  # the private paths that an accepted trial began with
         self._lost_races: set[tuple[int, str]] = set()
         self._outdated, self._rounds, self._round_began = 0, 0, 0.0
         # The records, for the question whose version stays.
@@ -201,9 +202,11 @@ class SharedFiles(Hook):
         workspace = trial.workspace
         assert workspace
         outdated = await self._on_disk(workspace.outdated, at_its_turn)
-        if at_its_turn and not outdated:
-            # Python lists the script's folder for each import, so a listing alone says little.
-            glimpsed = workspace.glimpsed - self._overwritten_unseen
+        # Python lists the script's folder for each import, so a listing alone says little.
+        glimpsed = workspace.glimpsed - self._overwritten_unseen
+        if not at_its_turn:  # until a trial has found the file there, one may yet overwrite it
+            glimpsed &= self._found
+        if glimpsed and not outdated:
             outdated = await self._on_disk(workspace.appeared, glimpsed)
         if not outdated or trial.is_accepted or self._trials.get(trial.number) is not trial:
             return
@@ -258,10 +261,11 @@ class SharedFiles(Hook):
             if outcome.state == "COMPLETE":
                 self._store.histories[path].note_skipped(trial.records)
         self._overwritten_unseen |= workspace.overwrote_unseen()
+        self._found |= (found := workspace.found_roots() - self._found)
         if workspace.read and not changes:  # as with a download, which one trial has made for all
             histories = self._store.histories.values()
             self._are_roots_only_read |= all(len(each.writers) == 1 for each in histories)
-        for other in [*self._trials.values()] if changes else ():
+        for other in [*self._trials.values()] if changes or found else ():
             if other.workspace and not other.is_accepted:
                 await self._discard_if_outdated(other, at_its_turn=False)
 

@@ -140,6 +140,9 @@ class Workspace:
         """Those that have come, gone or changed their outline since the trial began."""
         return [p for p in [*paths] if _outline(_state(p)) != _outline(self._start.get(p, ()))]
 
+    def found_roots(self) -> set[str]:
+        return self._start.keys() & self.roots
+
     def overwrote_unseen(self) -> set[str]:
         """The files that it found there, and replaced without having read them."""
         return (self._replaced & self._start.keys()) - self.read
