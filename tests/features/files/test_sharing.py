@@ -84,12 +84,13 @@ def keep_best(trial):
     global best
     loss = VALUES[trial.number]
     together(trial)
-    if trial.number in (0, 2):
-        after(1)
+    if trial.number in (0, 2) and is_first_attempt() and "seccomp" not in sys.argv:
+        until(signs() / "saved")
     if loss < best:
         best = loss
         Path("best.pt").write_text(str(loss))
     Path("last.pt").write_text(str(loss))
+    (signs() / "saved").touch()
     return loss
 
 best = 99
@@ -335,7 +336,7 @@ def test_trials_take_turns_where_they_cannot_have_versions(lab, calls, reason):
     source = """
     forbid(*sys.argv[1:]) if not PLAIN else None
     if "seccomp" in sys.argv:
-        together = after = lambda *_: None
+        together = lambda *_: None
     search(loaded_back, 4, "echo old > model.pt", sorted_log)
     search(keep_best, 4)
     """
