@@ -2,6 +2,7 @@
 
 A job's shell also runs this file, without gpusched on its path. It gives it the list from
 `jobs -l`, and gets the pids of the companions once they may be ended.
+Commas join the pids of one pipeline.
 """
 
 import os
@@ -80,7 +81,7 @@ def _companions_among(jobs: str) -> Iterator[str]:
         if accompanies(re.sub(r"\n +\d+ +\|", " |", text)):
             if any(_is_named_like_server([word]) for word in text.split() if word != "serve"):
                 _wait_until_idle(pid)
-            yield pid
+            yield ",".join([pid, *re.findall(r"\n +(\d+) [^|\n]*\|", text)])
 
 
 def _wait_until_idle(pid: str) -> None:

@@ -27,8 +27,9 @@ _gpusched_end_companions() {
     local pid IFS=' '
     [[ -z $_gpusched_waits_for_all && -n $(jobs -rp) ]] || return 0
     for pid in $(LC_ALL=C jobs -rl | "$_gpusched_python" -IS "${BASH_SOURCE[0]%/*/*}/companions.py"); do
-        _gpusched_done+="$pid "
-        kill "$pid" 2> /dev/null || :
+        # Each process of a pipeline would report the signal that ends its first.
+        _gpusched_done+="${pid//,/ } "
+        kill "${pid%%,*}" 2> /dev/null || :
     done
 }
 
