@@ -238,6 +238,60 @@ print(tuning.train(settings, data, num_boost_round=1, valid_sets=[data]).num_tre
     assert job.out.endswith("1\n") and "not on the pool" in job.err
 
 
+def check_parallel(lab):
+    """Trials that `meet` can only end by overlapping, so it remains to show that none ran twice."""
+    assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 2
+    assert (lab.folder / "events.jsonl").read_text().count('"type":"AttemptStarted"') == 2
+
+
+@needs("sklearn", "optuna_integration")
+def test_optuna_search_cv_stays_parallel(lab):
+    source = """
+    from types import SimpleNamespace
+    from optuna_integration import OptunaSearchCV
+    from sklearn.datasets import load_iris
+    from sklearn.svm import SVC
+
+    def score(model, x, y):
+        meet(SimpleNamespace(number=os.getpid()), 2)
+        return model.score(x, y)
+
+    space = {"C": optuna.distributions.FloatDistribution(0.1, 10)}
+    search = OptunaSearchCV(SVC(), space, n_trials=2, cv=2, scoring=score)
+    print(search.fit(*load_iris(return_X_y=True)).best_estimator_.C)
+    """
+    job = lab.run(source, "--cpu-slots", 2)
+    check_parallel(lab)
+    assert float(job.out) == lab.study().best_params["C"]
+
+
+@needs("transformers", "accelerate")
+def test_transformers_hyperparameter_search_stays_parallel(lab):
+    source = """
+    import torch
+    from transformers import Trainer, TrainingArguments
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x) - labels).square().mean()}
+
+    def space(trial):
+        meet(trial, 2)
+        return {"learning_rate": trial.suggest_float("learning_rate", 0.01, 0.1)}
+
+    data = [{"x": [1.0], "labels": [2.0]}] * 8
+    arguments = TrainingArguments("out", max_steps=2, save_steps=1, use_cpu=True, report_to=[])
+    trainer = Trainer(
+        model_init=lambda: Model(1, 1), args=arguments, train_dataset=data, eval_dataset=data
+    )
+    print(trainer.hyperparameter_search(space, n_trials=2, backend="optuna").run_id)
+    """
+    job = lab.run(source, "--cpu-slots", 2)
+    check_parallel(lab)
+    assert job.out.splitlines()[-1] == str(lab.study().best_trial.number)
+    assert len(list(lab.path.glob("out/run-*/checkpoint-2"))) == 2
+
+
 @needs("absl")
 def test_absl_flags_reach_trials_and_its_exit_is_explained(lab, method):
     source = """
