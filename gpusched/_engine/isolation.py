@@ -41,10 +41,6 @@ class Isolation:
         """Whether no attempt will ever run beside another."""
         return self._is_serialized or self._recorder.summary.calls[-1].started.slots == 1
 
-    @property
-    def any_running(self) -> bool:
-        return any(each.is_running for each in self.transactions.values())
-
     def is_first(self, number: int) -> bool:
         """Whether all trials with lower numbers have been told."""
         return number == min(self.open_trials)

@@ -181,9 +181,13 @@ def journal_path(storage: object) -> str | None:
 
 
 def delete_reports(
-    database: Any, trial_id: int, steps: Collection[int], keys: Collection[str]
+    database: Any,
+    trial_id: int,
+    steps: Collection[int],
+    keys: Collection[str],
+    user_keys: Collection[str] = (),
 ) -> bool:
-    """Deletes a trial's reports and system attributes, for which Optuna has no public call.
+    """Deletes a trial's reports and attributes, for which Optuna has no public call.
 
     Returns False if the database is out of reach, which only the storage's own calls wait out.
     """
@@ -195,6 +199,7 @@ def delete_reports(
         with _create_scoped_session(database.scoped_session) as session:
             trial: Any = TrialModel.find_or_raise_by_id(trial_id, session)
             rows = [row for row in trial.intermediate_values if row.step in steps]
+            rows += [row for row in trial.user_attributes if row.key in user_keys]
             for row in rows + [row for row in trial.system_attributes if row.key in keys]:
                 session.delete(row)
     except StorageInternalError:

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
+from typing import Any
 
 import optuna
 from msgspec import Struct
@@ -35,6 +36,7 @@ class _Retries(Struct):
     inherited: set[int] = set()  # steps of earlier attempts
     undecided: bool = False  # it is not yet known which of them still hold
     has_checkpoint: bool = False
+    queued_attrs: dict[str, Any] = {}  # the user attributes that it had before its first attempt
 
 
 class Reports:
@@ -49,6 +51,11 @@ class Reports:
         attempts = self._recorder.summary.trials[trial.number].attempts
         if retries.attempts < len(attempts):
             ended, steps = attempts[max(retries.attempts - 1, 0) : -1], _values_of(trial)
+            if not retries.attempts:
+                retries.queued_attrs = dict(compat.cached_trial(trial).user_attrs)
+            elif any(attempt.discarded for attempt in ended):
+                with suppress(RuntimeError):
+                    self._reset_attrs(trial, retries.queued_attrs)
             if steps and not all(attempt.resized for attempt in ended):
                 retries.inherited, retries.undecided = set(steps), True
                 saved = fingerprint(self._recorder.folder.checkpoint(trial.number))
@@ -58,6 +65,19 @@ class Reports:
                         self._decide(trial, retries, 0)
             retries.attempts = len(attempts)
         return retries
+
+    def _reset_attrs(self, trial: optuna.Trial, queued: dict[str, Any]) -> None:
+        """Deletes those of a discarded attempt. A journal cannot, so there they become None."""
+        attrs, trial_id = compat.cached_trial(trial).user_attrs, compat.trial_id(trial)
+        for key in [key for key in attrs if key not in queued or attrs[key] is not queued[key]]:
+            trial.set_user_attr(key, queued.get(key))
+        if not (added := attrs.keys() - queued.keys()):
+            return
+        compat.cached_trial(trial).user_attrs = dict(queued)
+        if self.mirror:
+            self.mirror.revise(trial_id, {}, set(), added)
+        elif isinstance(backend := compat.backend_of(real_storage(self._study)), RDBStorage):
+            compat.delete_reports(backend, trial_id, (), (), added)
 
     def store(self, trial: optuna.Trial, reports: deque[Report]) -> None:
         """Takes some reports from the front. Optuna keeps an attempt's first value for a step."""

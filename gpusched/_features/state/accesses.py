@@ -61,13 +61,14 @@ class Record(NamedTuple):
 
     path: Path
     operator: str  # its name in `operator`: a new value wins if it holds for (new, old)
+    is_exact: bool = False  # its block leaves a trace that cannot be undone if another value wins
 
 
 @dataclass(eq=False)
 class Fill:
     """A block that runs only while a variable is missing, as in `if data is None:`."""
 
-    sets_flag: bool
+    is_set_up: bool  # it only makes calls and sets its flag, which each process may need
     has_outside_effect: bool = False
 
 
@@ -111,7 +112,9 @@ Route = tuple[tuple[Any, Step], ...]
 
 
 class Accesses:
-    def __init__(self, snapshot: Snapshot, found: Iterable[Access], shuffles: bool) -> None:
+    def __init__(
+        self, snapshot: Snapshot, found: Iterable[Access], shuffles: set[tuple[str, int]]
+    ) -> None:
         self.all, self.shuffles = [*found], shuffles
         self.reads = [each for each in self.all if each.use in READS]
         self.writes = [each for each in self.all if each.use in WRITES]
@@ -155,6 +158,7 @@ def _covers(assigned: Iterable[Path], routes: list[tuple[int, Route]], number: i
     ends = (
         (path, _follow(path.steps, route, number))
         for path in assigned
+        if path.is_fixed  # A trial's own item is another trial's to read.
         for root, route in routes
         if root == path.root
     )
@@ -177,7 +181,8 @@ def _follow(steps: tuple[Step, ...], route: Route, number: int) -> tuple[Relatio
             return Relation.ABOVE, count
         wanted = steps[count]
         is_by_name = isinstance(holder, dict) and isinstance(wanted[1], str) and wanted[1] in holder
-        if not (is_by_name or is_stored(holder, wanted)):
+        is_setattr = wanted[0] == ANY and how == ATTRIBUTE and wanted[1].startswith("setattr(")
+        if not (is_by_name or is_setattr or is_stored(holder, wanted)):
             return Relation.ABOVE, count  # the object's own code takes over from here
         if wanted[0] == OWN and str(number) not in repr(key):
             return None

@@ -11,12 +11,17 @@ from gpusched._features.state.accesses import Path, Relation, Use, suspects, val
 from gpusched._features.state.arrays import ArrayWatch
 from gpusched._features.state.changes import Change, Op
 from gpusched._features.state.deltas import CannotCarry, DeltaWriter
+from gpusched._features.state.expressions import NOTHING
 from gpusched._features.state.extension import Variables
 from gpusched._features.state.log import Accepted, Delta
 from gpusched._features.state.reader import read_accesses
 from gpusched._features.state.replay import Replay
 from gpusched._features.state.rules import Form, Verdict
+from gpusched._features.state.scope import TRIAL
 from gpusched._worker.objects import kinds
+from gpusched._worker.objects.snapshot import words_in
+
+_RESULTS = {"best_trial", "best_trials", "best_value", "best_params", "trials", "get_trials"}
 
 
 class CallbackWatch:
@@ -26,7 +31,9 @@ class CallbackWatch:
         for index, callback in enumerate(callbacks):
             self._snapshot.add_root(f"callback {index}", callback)
         functions = self._snapshot.functions[known:]
-        self.accesses = read_accesses(self._snapshot, variables.sources, callbacks, functions)
+        calls = [(each, [NOTHING, frozenset([TRIAL])]) for each in callbacks]
+        self.accesses = read_accesses(self._snapshot, variables.sources, calls, functions)
+        self._reads_results = any(_RESULTS.intersection(words_in(f.__code__)) for f in functions)
         self._appenders: dict[int, list[int]] = {}  # for each list, the trial of each new item
 
     @property
@@ -35,7 +42,7 @@ class CallbackWatch:
         own, trials = self.accesses, self._of_trials
         assigns = any(each.use is not Use.ADD and each.path.is_fixed for each in own.writes)
         clashes = [*suspects(own.writes, own.reads + trials.all), *suspects(trials.writes, own.all)]
-        return assigns or bool(clashes)
+        return assigns or bool(clashes) or bool(own.writes and self._reads_results)
 
     def may_see(self, delta: Delta, number: int) -> bool:
         if not self.accesses.all:

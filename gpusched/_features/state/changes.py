@@ -5,6 +5,7 @@ import numbers
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import filterfalse
 from operator import is_
 from typing import Any
 
@@ -22,7 +23,7 @@ class Op(enum.Enum):
     ADD = enum.auto()  # adds to an item or attribute
     EXTEND = enum.auto()  # adds items to a list, deque or set
     CELLS = enum.auto()  # sets some cells of an array
-    ROWS = enum.auto()  # sets rows of a frame by their labels
+    ROWS = enum.auto()  # sets cells of a frame by their labels
     NEW_ROWS = enum.auto()  # adds rows at the end of a frame
     REPLACE = enum.auto()  # gives the object other items altogether
     NATIVE = enum.auto()  # it cannot be made elsewhere
@@ -53,8 +54,16 @@ def changes_in(snapshot: Snapshot, values: Iterable[Any]) -> Iterator[Change]:
             yield from _in_items(value, before.items, now.items)
         if not _same(before.attributes, now.attributes):
             puts = _puts(value, ATTRIBUTE, before.attributes, now.attributes)
-            # An import binds a module anew in each process.
-            yield from (each for each in puts if not kinds.is_module(each.value))
+            yield from filterfalse(_is_of_process, puts)
+
+
+def _is_of_process(change: Change) -> bool:
+    """Whether an import has bound a module, or a library has attached, say, its `Trainer`."""
+    owner, name = type(change.owner), change.step and change.step[1]
+    is_attached = kinds.kind_of(change.value) is Kind.BOOKKEEPING and kinds.is_of_library(owner)
+    return kinds.is_module(change.value) or (
+        is_attached and name not in kinds.attributes_set_by_user(owner)
+    )
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -87,9 +96,9 @@ def _in_items(owner: Any, old: Any, new: Any) -> Iterable[Change]:
 def _in_frame(frame: Any, before: frames.FrameCopy) -> Iterable[Change]:
     if not before.is_exact:
         return [Change(Op.REPLACE, frame, None, frame.copy())]
-    if columns := frames.new_columns(before.frame, frame):
+    if columns := frames.replaced_columns(before.frame, frame):
         return [Change(Op.SET, frame, (ITEM, name), column) for name, column in columns.items()]
-    rows = frames.changed_rows(before.frame, frame)
+    rows = frames.changed_cells(before.frame, frame)
     op, value = (Op.ROWS, rows) if rows else (Op.REPLACE, frame.copy())
     return [Change(op, frame, None, value, before.frame)]
 
@@ -191,7 +200,7 @@ def apply(change: Change) -> None:
             arrays.raw(owner).flat[value[0]] = value[1]
         case Op.ROWS | Op.NEW_ROWS:
             for label, row in value:
-                owner.loc[label if change.op is Op.ROWS else len(owner)] = row
+                frames.set_cells(owner, label if change.op is Op.ROWS else len(owner), row)
         case Op.REPLACE:
             _replace(owner, value)
 

@@ -2,7 +2,7 @@
 
 import enum
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpusched._features.state.log import Accepted, Delta
@@ -16,9 +16,8 @@ EXCLUSIVE = ("filled", "exclusive")
 class Finding(enum.Enum):
     """The gravest is last."""
 
-    UNPROVEN = 1  # both made the same change, and doing it twice may differ from doing it once
-    STALE = 2  # it has read a value that another trial changed, which may never change again
-    CONFLICT = 3
+    STALE = 1  # it has read a value that another trial changed, which may never change again
+    CONFLICT = 2
 
 
 class Disagreement(NamedTuple):
@@ -31,10 +30,7 @@ def is_exclusive(delta: Delta, read_results: bool) -> bool:
     return delta.form in EXCLUSIVE or (delta.form == "conditional" and read_results)
 
 
-def disagreement(
-    own: Sequence[Delta], unseen: Unseen, read_results: bool, settled: Collection[str]
-) -> Disagreement | None:
-    """`settled` has the variables that a trial has left as another had made them."""
+def disagreement(own: Sequence[Delta], unseen: Unseen, read_results: bool) -> Disagreement | None:
     compared = {d.label: d for d in own if is_exclusive(d, read_results) or d.form == "cached"}
     found = []
     for _, other in unseen:
@@ -43,8 +39,8 @@ def disagreement(
         elif not (mine.digest and mine.digest == other.digest):
             is_first_use = mine.form in ("cached", "filled")
             found.append(Disagreement(Finding.STALE if is_first_use else Finding.CONFLICT, other))
-        elif mine.form == "exclusive" and mine.label not in settled:
-            found.append(Disagreement(Finding.UNPROVEN, other))
+        elif mine.form == "exclusive":  # Making it twice may differ from making it once.
+            found.append(Disagreement(Finding.STALE, other))
     return max(found, key=lambda each: each.finding.value, default=None)
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import pickle
-import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,7 @@ from gpusched._features.state.log import Delta, private
 from gpusched._features.state.pickling import LeftBehind, Pickler
 from gpusched._features.state.rules import Form, Verdict
 from gpusched._model.errors import one_line
-from gpusched._model.text import describe, shorten
+from gpusched._model.text import describe, known_secrets, shorten
 from gpusched._worker.objects import kinds
 from gpusched._worker.objects.kinds import ITEM, MISSING
 from gpusched._worker.objects.snapshot import Address, Snapshot
@@ -100,11 +99,10 @@ class DeltaWriter:
                 continue
             label = self._snapshot.label_of(change.owner, change.step)
             if verdict.fill and change.step and change.step[0] == ITEM:
-                label += f"[{describe(change.step[1])}]"
+                label += f"[{known_secrets().hide(describe(change.step[1]))}]"
             if (record := self._record_in(verdict)) is None and verdict.record:
                 verdict = replace(verdict, form=Form.EXCLUSIVE, is_read=True)
-            is_set_up = verdict.fill and verdict.fill.sets_flag
-            if is_set_up and verdict.fill and not verdict.fill.has_outside_effect:
+            if verdict.fill and verdict.fill.is_set_up and not verdict.fill.has_outside_effect:
                 verdict = replace(verdict, form=Form.MERGED, is_read=False)  # each process does it
             key = label, verdict.form, verdict.is_read, record
             group = groups.setdefault(key, Group(label, verdict, record))
@@ -116,9 +114,8 @@ class DeltaWriter:
         """Whether it assigns an equal value, and the user's code cannot tell the two apart."""
         if change.op is not Op.PUT or type(change.old) is not type(change.value):
             return False
-        package = str(type(change.owner).__module__).partition(".")[0]
-        is_librarys = not (kinds.is_users(type(change.owner)) or package in sys.stdlib_module_names)
-        if not (is_librarys or kinds.kind_of(change.value) is kinds.Kind.CONSTANT):
+        is_constant = kinds.kind_of(change.value) is kinds.Kind.CONSTANT
+        if not (is_constant or kinds.is_of_library(type(change.owner))):
             return False
         old, new = _Digest(), _Digest()
         try:
@@ -132,15 +129,14 @@ class DeltaWriter:
         """None too if the record is no finite number."""
         if verdict.record is None:
             return None
-        path, operator = verdict.record
-        holder = value_at(self._snapshot, path._replace(steps=path.steps[:-1]), now=True)
+        path, operator, _ = verdict.record
         try:
             value = value_at(self._snapshot, path, now=True)
             number = float(value.item() if hasattr(value, "item") else value + 0)
         except (TypeError, ValueError, RuntimeError):
             return None
-        key = f"[{describe(path.steps[-1][1])}]" if path.steps[-1][0] == ITEM else ""
-        label = self._snapshot.label_of(holder, path.steps[-1]) + key
+        label = self._snapshot.label_of(self._snapshot.objects[path.root], path.steps[0])
+        label += "".join(f"[{describe(name)}]" for _, name in path.steps)
         return (label, operator, number) if number - number == 0 else None
 
     def _sendable(self, change: Change, group: Group) -> list[Change]:
@@ -213,6 +209,8 @@ class DeltaWriter:
         name, content = f"{self._stem}-{self._count}.pickle", [group.changes for group in bundle]
         with open(self._folder / name, "wb", opener=private) as file:
             pickler = self._dump(file, content)
+        if not pickler.has_secret:  # A colleague can then copy the run folder and resume.
+            os.chmod(self._folder / name, self._folder.stat().st_mode & 0o666)
         self.values[name] = changes.sent_values(content)
         return name, pickler
 
@@ -239,6 +237,7 @@ class DeltaWriter:
             _overwrites(group),
             len(first.value) if is_appended else 0,
             group.left_behind,
+            bool(group.first.record and group.first.record.is_exact),
         )
 
 

@@ -29,7 +29,6 @@ from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM, MISSING, Kind, Step
 from gpusched._worker.objects.snapshot import Snapshot
 from gpusched._worker.objects.sources import Function
 
-_SHOWS = re.compile(r"p?print|debug|info|warning|error|set_description|set_postfix")
 _OUTSIDE_EFFECTS = re.compile(
     r"print|open|write.*|save.*|dump|to_csv|copy.*|move|rename|rmtree|remove|unlink|system|run"
 )
@@ -44,12 +43,14 @@ class ExpressionReader(ABC):
     ) -> None:
         self.found: dict[Access, None] = {}
         self.visited: set[int] = set()
+        self.shuffles: set[tuple[str, int]] = set()  # the sites of statements that do
         self.assigned: set[Path] = set()
         self.context = Context()
         self._snapshot, self._source_of = snapshot, source_of
         self._scope: Any = None
         self._site = "", 0
         self._depth = 0
+        self._opaque: set[int] = set()  # the functions whose source has not been read
         self._reading = Use.READ
         self._entered: dict[object, frozenset[Path]] = {}
 
@@ -92,7 +93,9 @@ class ExpressionReader(ABC):
         for path in paths:
             holder = value_at(self._snapshot, path)
             kind = Kind.PLAIN if holder is MISSING else kinds.kind_of(holder)
-            if kind is Kind.BOOKKEEPING:
+            if kind is Kind.BOOKKEEPING and step[1] not in kinds.attributes_set_by_user(
+                type(holder)
+            ):
                 self._note([path], self._reading)
             elif kinds.is_module(holder) and id(holder) in self._snapshot.objects:
                 found.add(Path(id(holder), (step,)))
@@ -159,7 +162,7 @@ class ExpressionReader(ABC):
         self._scope = outer
 
     def _call(self, call: ast.Call, is_statement: bool) -> Paths:
-        name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+        name = syntax.called_name(call)
         if self.context.fill and _OUTSIDE_EFFECTS.fullmatch(name):
             self.context.fill.has_outside_effect = True
         receivers = NOTHING
@@ -179,8 +182,7 @@ class ExpressionReader(ABC):
         is_mutation = name in syntax.MUTATORS or re.fullmatch(r"[a-z]\w*[a-z]_", name)
         self._note(receivers, Use.MUTATE if is_mutation else self._reading)
         self._escape(NOTHING if receivers else callees)
-        is_shown = _SHOWS.fullmatch(name) and all(k.arg != "file" for k in call.keywords)
-        before, self._reading = self._reading, Use.SHOW if is_shown else self._reading
+        before, self._reading = self._reading, Use.SHOW if syntax.shows(call) else self._reading
         self._read(*call.args, *call.keywords)
         self._reading = before
         return NOTHING
@@ -201,19 +203,27 @@ class ExpressionReader(ABC):
             return items
         elif name == "update" and is_statement:
             self._read(*args, *call.keywords)
-            keys = syntax.updated_keys(call)
-            holders = [value_at(self._snapshot, path) for path in receivers]
-            if keys is None or not all(type(holder) is dict for holder in holders):
-                self._note(self._step(receivers, (ANY, text(call))), Use.UPDATE)
-            else:
-                for key in keys:
-                    self._store(self._step(receivers, (ITEM, key)), None)
+            self._update(receivers, call)
         elif name in _VIEWS:
             self._read(*args, *call.keywords)
             return self._step(receivers, (ATTRIBUTE, name))
         else:
             return None
         return NOTHING
+
+    def _update(self, receivers: Paths, call: ast.Call) -> None:
+        keys: list[object] = [each.arg for each in call.keywords if each.arg]
+        sources = [*call.args, *(each.value for each in call.keywords if not each.arg)]
+        is_whole = all(
+            isinstance(each, ast.Dict) and len(each.keys) == len(self._scope.keys_of(each))
+            for each in sources
+        )
+        are_dicts = all(type(value_at(self._snapshot, path)) is dict for path in receivers)
+        if not (is_whole and are_dicts):
+            self._note(self._step(receivers, (ANY, text(call))), Use.UPDATE)
+        keys += (key for source in sources for key in self._scope.keys_of(source))
+        for key in keys if are_dicts else ():
+            self._store(self._step(receivers, (ITEM, key)), None)
 
     def _built_in(self, call: ast.Call, name: str) -> bool:
         match name, call.args:
@@ -252,7 +262,7 @@ class ExpressionReader(ABC):
         return True
 
     def _argument(self, node: ast.expr) -> Paths:
-        return self._evaluate(node) | self._scope.number_in(node)  # type: ignore[no-any-return]
+        return self._evaluate(node) | self._scope.marks_of(node)  # type: ignore[no-any-return]
 
     def call_value(self, path: Path, args: list[Paths], keywords: dict[Any, Paths]) -> None:
         value, held = self._snapshot.objects.get(path.root), partial(Scope.paths_of, self._snapshot)
@@ -276,8 +286,13 @@ class ExpressionReader(ABC):
             return
         node, context = self._source_of(function.__code__), self.context
         if node is None or self._depth > _DEEPEST:
-            unseen = Scope(self._snapshot, function, ast.Module([], [])).named_in_code()
-            self._note(Scope.variables_in([unseen, *(args or ()), *keywords.values()]), Use.READ)
+            self._note(Scope.variables_in([*(args or ()), *keywords.values()]), Use.READ)
+            if id(function) not in self._opaque:
+                self._opaque.add(id(function))
+                with self._uncertain(record=None, fill=None):
+                    self.assigned, reading, self._reading = set(), self._reading, Use.READ
+                    self._escape(Scope(self._snapshot, function, ast.Pass()).named_in_code())
+                    self._reading = reading
             return
         given = tuple(args or ()), tuple(keywords.items()), frozenset(self.assigned)
         if (key := (id(function), given, context)) in self._entered:

@@ -21,6 +21,7 @@ from gpusched._features.state.log import Accepted, ChangeLog, Delta, Manifest, p
 from gpusched._features.state.reader import read_accesses
 from gpusched._features.state.replay import Replay
 from gpusched._features.state.rules import Judge, Stack
+from gpusched._features.state.scope import TRIAL
 from gpusched._model.assignment import FOLLOWER, assignment
 from gpusched._worker.modules import is_library_file
 from gpusched._worker.objects.snapshot import Snapshot
@@ -34,13 +35,13 @@ class View(msgspec.Struct, frozen=True):
 
     folder: str
     size: int
-    number: int
+    order: int  # its trial's place among the entries, which is nearly always its number
     lowest_open: int  # no entry will come before those of lower trials
     also_read: frozenset[str]  # variables to load, although no access was seen to read them
 
     def has(self, entry: Accepted, delta: Delta) -> bool:
         """A trial that runs again must not see what later trials have done."""
-        is_earlier = entry.number < self.number or entry.attempt is None or delta.form == "cached"
+        is_earlier = entry.order <= self.order or entry.attempt is None
         return is_earlier and (delta.is_read or delta.label in self.also_read)
 
 
@@ -57,8 +58,8 @@ class Variables:
     @property
     def accesses(self) -> Accesses:
         if self._accesses is None:
-            found = read_accesses(self.snapshot, self.sources, [self._objective], self.functions)
-            self._accesses = found
+            call = self._objective, [frozenset([TRIAL])]
+            self._accesses = read_accesses(self.snapshot, self.sources, [call], self.functions)
         return self._accesses
 
 

@@ -33,9 +33,12 @@ from gpusched._model.assignment import RANK_SET_UP
 from gpusched._model.errors import RunFailed, one_line
 from gpusched._model.outcome import Outcome
 from gpusched._study.parts import Parts
+from gpusched._worker.objects.kinds import Kind, is_of_library, kind_of
 
 if TYPE_CHECKING:
     from gpusched._api.search import Search
+
+_FIRST_TRIALS = 8
 
 
 @contextmanager
@@ -53,7 +56,7 @@ def _likely_conflicts(variables: Variables) -> list[Access]:
     """The writes for which trials are likely to have to be accepted in order."""
     accesses = variables.accesses
     writes = [a for a in accesses.writes if not a.context.fill or a.use is Use.MUTATE]
-    unsure = [a for a in writes if a.use is Use.ASSIGN and a.context == type(a.context)()]
+    unsure = [a for a in writes if a.use is Use.ASSIGN and a.context.certain is None]
     certain = {a.path for a in writes if a.use is Use.ASSIGN and a.context.certain}
     hidden = [
         a
@@ -61,7 +64,9 @@ def _likely_conflicts(variables: Variables) -> list[Access]:
         if a.path not in certain
         and may_be_assigned_unseen(value_at(variables.snapshot, a.path), [a])
     ]
-    return [*suspects(writes, accesses.reads), *hidden]
+    added_to = {a.path for a in writes if a.use in (Use.ADD, Use.JOIN)}
+    resets = [a for a in writes if a.use is Use.ASSIGN and a.path in added_to]
+    return [*suspects(writes, accesses.reads), *hidden, *resets]
 
 
 @dataclass
@@ -84,7 +89,7 @@ class VariablesHook(Hook):
         self._replay, self._sweeper = Replay(variables.snapshot, self._log), Sweeper(self._log)
         self._starts: dict[int, _Start] = {}
         self._changed_by: dict[str, int] = {}  # for exclusive changes, the index of the last entry
-        self._settled: set[str] = set()
+        self._orders: dict[int, int] = {}  # where each open trial's changes go in the log
         self._unread: set[str] = set()  # variables with changes that trials have not loaded
         self._also_read: frozenset[str] = frozenset()
         self._seen_by_callbacks: set[int] = set()
@@ -93,6 +98,12 @@ class VariablesHook(Hook):
         self._fail = parts.scheduler.fail
         likely = _likely_conflicts(variables)
         self._in_order = bool(likely) or callbacks.need_order
+        # What a library does to its objects shows only in trials, so the first are taken in order.
+        held = variables.snapshot.objects.values()
+        kinds_held = {type(each) for each in held if kind_of(each) is not Kind.BOOKKEEPING}
+        self._first_trials: set[int] = set()
+        self._most_first_trials = _FIRST_TRIALS if any(map(is_of_library, kinds_held)) else 0
+        self._highest_accepted = -1
         # An attempt that is bound to be discarded would only waste its GPU and litter files.
         self._on_probation = any(a.context.certain and not a.context.record for a in likely)
         self._isolation.pause_overlap(self._on_probation)
@@ -103,10 +114,15 @@ class VariablesHook(Hook):
         number, log = attempt.number, self._log
         if self._isolation.is_serial and self._callbacks.accesses.writes:
             await self._isolation.turn(number)  # another hook may be holding up the last `tell`
+        if len(self._first_trials) < self._most_first_trials:
+            self._first_trials.add(number)
         if attempt.index:
             self._forget_attempt(number, attempt.index - 1)
         lowest = min(self._isolation.open_trials)
-        view = View(str(log.folder), log.size, number, lowest, self._also_read)
+        # After a resume, a queued trial may start after a higher one, and must then build on it.
+        last = max((log.entries[index].order for index in self._changed_by.values()), default=0)
+        order = self._orders.setdefault(number, max(number, last))
+        view = View(str(log.folder), log.size, order, lowest, self._also_read)
         self._starts[number] = _Start(view, len(log.entries))
         attempt.variables[VIEW] = msgspec.json.encode(view).decode()
         if log.size and len(attempt.grant.gpus) != 1:
@@ -130,8 +146,13 @@ class VariablesHook(Hook):
     def on_result(self, attempt: Attempt) -> None:
         manifest = self._manifest(attempt)
         attempt.records = {each.record[0] for each in manifest.deltas if each.record}
-        is_open = self._in_order or manifest != Manifest() or self._unseen(attempt)
+        is_open = (
+            self._is_in_order(attempt.number) or manifest != Manifest() or self._unseen(attempt)
+        )
         attempt.provisional |= bool(is_open)
+
+    def _is_in_order(self, number: int) -> bool:
+        return self._in_order or number in self._first_trials
 
     def _manifest(self, attempt: Attempt) -> Manifest:
         """Empty unless the objective has ended by itself, and has changed something."""
@@ -148,9 +169,9 @@ class VariablesHook(Hook):
     def _unseen(self, attempt: Attempt) -> conflicts.Unseen:
         if (start := self._starts.get(attempt.number)) is None:
             return []
-        entries, number = self._log.entries, attempt.number
+        entries, order = self._log.entries, start.view.order
         earlier = entries[: start.entries] if attempt.index else ()
-        later = [entry for entry in earlier if entry.number > number and entry.attempt is not None]
+        later = [entry for entry in earlier if entry.order > order and entry.attempt is not None]
         return [(e, d) for e in [*later, *entries[start.entries :]] for d in self._log.unvoided(e)]
 
     async def validate(self, attempt: Attempt, outcome: Outcome) -> None:
@@ -160,25 +181,22 @@ class VariablesHook(Hook):
         exclusive = [each for each in own if conflicts.is_exclusive(each, attempt.read_results)]
         if (start := self._starts.get(number)) is None:
             return
-        self._learn_from(start, exclusive, outcome)
+        self._learn_from(start, exclusive)
         if any(self._callbacks.may_see(each, number) for each in own):
             self._seen_by_callbacks.add(number)
-        if exclusive or self._in_order or number in self._seen_by_callbacks:
+        is_ordered = exclusive or any(each.is_exact or each.form == "cached" for each in own)
+        self._in_order |= bool(exclusive)
+        if is_ordered or self._is_in_order(number) or number in self._seen_by_callbacks:
             await isolation.turn(number)
 
-        def judge() -> conflicts.Disagreement | None:
-            unseen = self._unseen(attempt)
-            return conflicts.disagreement(own, unseen, attempt.read_results, self._settled)
-
-        def is_decided() -> bool:
-            may_learn = isolation.any_running or (isolation.more_to_come and isolation.admits(None))
-            return not (may_learn and (found := judge()) and found.finding is Finding.UNPROVEN)
-
         def check() -> None:
-            if found := judge():
+            unseen = self._unseen(attempt)
+            void = conflicts.voids(number, own, unseen)
+            if found := conflicts.disagreement(own, unseen, attempt.read_results):
                 self._discard(number, *found)
+            elif lost := [each.label for each in own if each.is_exact and each.key in void]:
+                isolation.discard(number, f"an earlier trial has a better `{lost[0]}`")
 
-        await isolation.wait(number, is_decided)
         check()
         start.recheck = check  # another hook may hold the attempt while others are accepted
         if unread := {d.label for d in own if d.form in EXCLUSIVE} & self._unread:
@@ -186,7 +204,7 @@ class VariablesHook(Hook):
             self._unread -= unread
             isolation.discard(number, f"it needs what earlier trials did to `{min(unread)}`")
 
-    def _learn_from(self, start: _Start, exclusive: list[Delta], outcome: Outcome) -> None:
+    def _learn_from(self, start: _Start, exclusive: list[Delta]) -> None:
         """Tells a variable that changes once from one that every trial changes."""
         seen = {label for label, index in self._changed_by.items() if index < start.entries}
         others = (each.manifest for each in self._starts.values() if each is not start)
@@ -195,8 +213,6 @@ class VariablesHook(Hook):
             rivals = (d for d in theirs if (d.label, d.form) == (delta.label, delta.form))
             if delta.label in seen or any(each.digest != delta.digest for each in rivals):
                 self._serialize(delta)
-        if outcome.state == "COMPLETE":
-            self._settled |= seen - {each.label for each in exclusive}
 
     def _refuse_what_is_lost(self, manifest: Manifest) -> None:
         if manifest.obstacle:
@@ -215,7 +231,7 @@ class VariablesHook(Hook):
     def _discard(self, number: int, finding: Finding, delta: Delta) -> None:
         if finding is Finding.CONFLICT:
             self._serialize(delta)
-        else:
+        elif not self._isolation.is_serial:
             changed = f"`{delta.label}`{show_site(delta.site)}"
             text = f"A trial has changed {changed}, so those that ran beside it run again."
             self._recorder.say(text, warning=False, topic="stale variables")
@@ -233,9 +249,20 @@ class VariablesHook(Hook):
         number, own = attempt.number, self._manifest(attempt).deltas
         if start := self._starts.get(number):
             start.recheck = None
+        late = [
+            each for each in own if each.form == "exclusive" and number < self._highest_accepted
+        ]
+        if late and not attempt.index:
+            self._recorder.warn(
+                f"Trial {number} was the first to change `{late[0].label}`. Trial "
+                f"{self._highest_accepted} had ended by then, and has not seen that change."
+            )
+        self._highest_accepted = max(self._highest_accepted, number)
         if own:
             voids = conflicts.voids(number, own, self._unseen(attempt))
-            self._write(Accepted(number, attempt.index, number, own, tuple(sorted(voids))))
+            self._write(
+                Accepted(number, attempt.index, self._orders[number], own, tuple(sorted(voids)))
+            )
             self._disk_thread.submit(self._log.manifest(number, attempt.index).unlink)
         if self._on_probation and not any(each.form in EXCLUSIVE for each in own):
             self._on_probation = False
@@ -260,6 +287,9 @@ class VariablesHook(Hook):
                 self._serialize(delta)
             if delta.form in EXCLUSIVE:
                 self._changed_by[delta.label] = len(self._log.entries) - 1
+            for number in [*self._starts] if delta.form == "exclusive" else ():
+                if number != entry.number:  # It has started from a value that no longer holds.
+                    self._discard(number, Finding.STALE, delta)
         for recheck in [*filter(None, (start.recheck for start in self._starts.values()))]:
             recheck()
 
@@ -280,6 +310,7 @@ class VariablesHook(Hook):
 
     def after_tell(self, number: int) -> None:
         self._starts.pop(number, None)
+        self._orders.pop(number, None)
         self._seen_by_callbacks.discard(number)
         try:
             for entry in self._from_callbacks.pop(number, ()):

@@ -30,6 +30,7 @@ class Delta(Struct, frozen=True, omit_defaults=True):
     overwrites: bool = False  # nothing is left of what those places held before
     appended: int = 0  # how many items it adds to a list
     left_behind: str = ""  # why a placeholder stands for its value
+    is_exact: bool = False  # its trial must run again if another's record beats this one
 
     @property
     def key(self) -> tuple[str, int]:
@@ -78,7 +79,8 @@ class ChangeLog:
 
     def write(self, entry: Accepted | Dropped) -> None:
         line = msgspec.json.encode(entry) + b"\n"
-        with open(self.folder / "log.jsonl", "ab", opener=private) as file:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "log.jsonl", "ab") as file:
             file.write(line)
         self._take(entry, len(line))
 

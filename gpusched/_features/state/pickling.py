@@ -14,6 +14,7 @@ from typing import IO, Any
 import cloudpickle
 
 from gpusched._features.state import gpu_values
+from gpusched._model.text import known_secrets
 from gpusched._record.relocation import Move
 from gpusched._worker import remote
 from gpusched._worker.objects import kinds
@@ -31,11 +32,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.copied: dict[int, object] = {}  # the objects that can change, by their ids
         self.roots: set[Any] = set()  # of the addresses that it has written
-        self.is_plain = True
+        self.is_plain, self.has_secret = True, False
+        self._secrets = [*known_secrets().placeholders]
         self._address_of = address_of
 
     def persistent_id(self, value: Any) -> Address | None:
         kind = type(value)
+        if kind is str and self._secrets:
+            self.has_secret |= any(secret in value for secret in self._secrets)
         if kind in (str, PosixPath) and str(value).startswith("/"):  # The project may be moved.
             return ((_PATH, str(value).encode(errors="surrogatepass")), (_PATH, kind is str))
         if kind in ATOMS or kind is tuple or kind is frozenset or _is_importable(value):

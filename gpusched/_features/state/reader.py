@@ -6,13 +6,13 @@ trials conflict, so an unknown spelling costs speed, and never gives a wrong val
 
 import ast
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
 from gpusched._features.state import syntax
 from gpusched._features.state.accesses import (
-    Access,
+    ANY,
     Accesses,
     Context,
     Fill,
@@ -21,36 +21,37 @@ from gpusched._features.state.accesses import (
     Use,
 )
 from gpusched._features.state.expressions import NOTHING, ExpressionReader
-from gpusched._features.state.scope import Scope
+from gpusched._features.state.scope import Paths, Scope
 from gpusched._features.state.syntax import text
+from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM
 from gpusched._worker.objects.snapshot import Snapshot
 from gpusched._worker.objects.sources import Sources
 
-_SHUFFLES = re.compile(r"shuffle|perm|sample|rand|choice")
+Call = tuple[object, list[Paths]]  # what is called, and its arguments
 
 
 def read_accesses(
-    snapshot: Snapshot, sources: Sources, called: Sequence[Any], functions: Sequence[FunctionType]
+    snapshot: Snapshot, sources: Sources, called: Sequence[Call], functions: Sequence[FunctionType]
 ) -> Accesses:
     """`functions` are those within reach, which libraries may call at any time."""
     try:
-        found = _read_all(_Reader(snapshot, sources.function_of), called, functions)
+        reader = _read_all(_Reader(snapshot, sources.function_of), called, functions)
     except Exception:  # Without source, all that the functions name counts as read.
-        found = _read_all(_Reader(snapshot, lambda code: None), called, functions)
-    return Accesses(snapshot, found, any(map(_SHUFFLES.search, snapshot.words)))
+        reader = _read_all(_Reader(snapshot, lambda code: None), called, functions)
+    return Accesses(snapshot, reader.found, reader.shuffles)
 
 
 def _read_all(
-    reader: "_Reader", called: Sequence[Any], functions: Sequence[FunctionType]
-) -> Iterable[Access]:
-    for value in called:
+    reader: "_Reader", called: Sequence[Call], functions: Sequence[FunctionType]
+) -> "_Reader":
+    for value, arguments in called:
         reader.assigned, reader.context = set(), Context(certain=())
-        reader.call_value(Path(id(value)), [NOTHING], {})
+        reader.call_value(Path(id(value)), arguments, {})
     for function in functions:
         if id(function) not in reader.visited:
             reader.assigned, reader.context = set(), Context()
             reader.enter(function, None, {})
-    return reader.found
+    return reader
 
 
 class _Reader(ExpressionReader):
@@ -67,6 +68,8 @@ class _Reader(ExpressionReader):
 
     def _statement(self, node: ast.stmt) -> None:
         self._site = self._scope.function.__code__.co_filename, node.lineno
+        if isinstance(node, ast.Assign | ast.Expr) and self._scope.shuffles(node):
+            self.shuffles.add(self._site)
         match node:
             case ast.Expr(ast.Call() as call):
                 self._escape(self._call(call, is_statement=True))
@@ -129,6 +132,8 @@ class _Reader(ExpressionReader):
 
     def _loop(self, loop: ast.For | ast.AsyncFor | ast.While) -> None:
         self._read(loop.test if isinstance(loop, ast.While) else loop.iter)
+        if not isinstance(loop, ast.While) and self._copies_items(loop):
+            return
         aliases = None
         while aliases != (aliases := self._scope.count_aliases()):  # a later round sees new ones
             with self._uncertain():
@@ -140,9 +145,23 @@ class _Reader(ExpressionReader):
         if not isinstance(loop, ast.While) and syntax.runs_at_least_once(loop):
             self._join([end])
 
+    def _copies_items(self, loop: ast.For | ast.AsyncFor) -> bool:
+        """Notes a loop that sets an item or attribute for each key of a dict with known keys."""
+        if not (found := syntax.copied_items(loop)) or not (keys := self._scope.keys_of(found[0])):
+            return False
+        targets, statement = self._evaluate(found[1]), loop.body[0]
+        value = statement.value  # type: ignore[attr-defined]
+        self._read(value.args[2] if found[2] else value)
+        self._note(self._step(targets, (ANY, text(statement))), Use.UPDATE)
+        for key in keys:
+            self._store(self._step(targets, (ATTRIBUTE if found[2] else ITEM, key)), None)
+        return True
+
     def _if(self, node: ast.If) -> None:
         found = syntax.record_test(node.test, node.body)
-        if found and self._scope.is_self_contained(node) and (record := self._record(*found[:2])):
+        is_record = found and self._scope.is_self_contained(node)
+        is_exact = bool(is_record) and self._scope.leaves_own_trace(node.body)
+        if found and is_record and (record := self._record(*found[:2], is_exact)):
             self._read(*found[2])
             self._branch(node.body, record=record, certain=())
             self._branch(node.orelse)
@@ -152,7 +171,9 @@ class _Reader(ExpressionReader):
         pairs = zip((node.body, node.orelse), fills, strict=True)
         self._join([self._branch(block, fill=fill or self.context.fill) for block, fill in pairs])
 
-    def _record(self, variables: list[ast.expr], operator: str) -> Record | None:
+    def _record(
+        self, variables: list[ast.expr], operator: str, is_exact: bool = False
+    ) -> Record | None:
         if self.context.record or self.context.fill:
             return None
         if any(isinstance(v, ast.Name) and self._scope.is_local(v.id) for v in variables):
@@ -160,7 +181,7 @@ class _Reader(ExpressionReader):
         paths = [*self._evaluate(variables[0])]
         if len(paths) != 1 or not paths[0].is_fixed:
             return None
-        record = Record(paths[0], operator)
+        record = Record(paths[0], operator, is_exact)
         with self._uncertain(record=record):
             self._note(Scope.variables_in(map(self._evaluate, variables)), Use.COMPARE)
         return record
@@ -175,7 +196,10 @@ class _Reader(ExpressionReader):
         ):
             return None
         values = (value for target, value in syntax.assigned_in(block) if text(target) == name)
-        return self._scope.fill_at(test, any(text(v) == "True" for v in filter(None, values)))  # type: ignore[no-any-return]
+        is_flag = any(text(value) == "True" for value in filter(None, values))
+        is_set_up = is_flag and len([*syntax.written_in(block)]) == 1
+        fill: Fill = self._scope.fill_at(test, is_set_up and not self._scope.uses_locals(block))
+        return fill
 
     def _assignment(self, targets: list[ast.expr], whole: ast.expr) -> None:
         pairs = [pair for target in targets for pair in syntax.assignments(target, whole)]
@@ -201,7 +225,7 @@ class _Reader(ExpressionReader):
             record := self._record([target], found[0])
         ):
             self._read(found[1])
-            with self._uncertain(record=record):
+            with self._uncertain(record=record, certain=()):
                 self._store(frozenset([record.path]), None)
         elif isinstance(target, ast.Subscript) and (frame := syntax.appended_frame(target)):
             self._read(value)

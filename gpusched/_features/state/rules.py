@@ -60,6 +60,7 @@ class Verdict:
 class Judge:
     def __init__(self, snapshot: Snapshot, accesses: Accesses, number: int) -> None:
         self._snapshot, self._accesses, self._number = snapshot, accesses, number
+        self._written = {each.path for each in accesses.writes if each.context.record}
 
     def verdicts(self, found: Iterable[Change], raised_at: Stack | None) -> list[Verdict]:
         """`raised_at` has the calls that an exception ended, the outermost first."""
@@ -71,7 +72,18 @@ class Judge:
                 seen.add(place)
                 verdict = self._judge(change)
                 verdicts += [verdict] if verdict.form in (Form.MERGED, Form.RECORD) else []
+        # A record that loses cannot just be dropped if its block has set other things too.
+        inexact = self._records_with_other_writes(records)
+        for verdict in (each for each in verdicts if each.record and each.record in inexact):
+            verdict.record = verdict.record and verdict.record._replace(is_exact=True)
         return verdicts
+
+    def _records_with_other_writes(self, records: set[Any]) -> set[Record]:
+        writers: dict[Path, set[Record | None]] = defaultdict(set)
+        for access in self._accesses.writes + self._accesses.reads:
+            writers[access.path].add(access.context.record)
+        mixed = (each for path, each in writers.items() if len(each) > 1 and path in self._written)
+        return {record for each in mixed for record in each if record and record in records}
 
     def _unseen_assignments(self, records: set[Any], raised_at: Stack | None) -> Iterator[Change]:
         """An assignment of the value that was there already shows in no comparison."""
@@ -121,11 +133,12 @@ class Judge:
         verdict = Verdict(change, Form.EXCLUSIVE, True, site)
         if change.op is Op.NATIVE or not matches:
             return verdict
-        if all(each.is_own or _is_own_cell(change, each) for each in matches):
+        is_free = not any(each.access.context.record for each in matches)
+        if is_free and all(each.is_own or _is_own_cell(change, each) for each in matches):
             return replace(verdict, form=Form.MERGED, is_read=is_shown)
         if any(each.access.use in READS for each in matches):
             return self._when_read(verdict, matches, writes)
-        if record := _record_of(matches):
+        if (record := _record_of(matches)) and not _may_hide(change, writes):
             is_compared = any(each.access.use is Use.COMPARE for each in matches)
             return Verdict(change, Form.RECORD, is_shown or is_compared, site, record)
         if any(each.access.context.record or each.relation is Relation.ABOVE for each in matches):
@@ -144,7 +157,9 @@ class Judge:
             for each in writes
         )
         is_edited = any(each.access.use is Use.MUTATE and not each.rest for each in writes)
-        if self._accesses.shuffles and is_whole and not is_edited and changes.reorders(change):
+        sites = [each.access.site in self._accesses.shuffles for each in writes or matches]
+        is_random = all(sites) if writes else any(sites)
+        if is_random and is_whole and not is_edited and changes.reorders(change):
             whole = change if change.op is Op.PUT else changes.whole(change.owner)
             return replace(verdict, change=whole, form=Form.MERGED)
         fills = [each.access.context.fill for each in writes]
@@ -183,7 +198,11 @@ def _is_own_cell(change: Change, match: Match) -> bool:
 
 def _record_of(matches: list[Match]) -> Record | None:
     records = {each.access.context.record for each in matches}
-    is_plain = all(each.relation is Relation.AT for each in matches)
+    is_plain = all(
+        each.relation is Relation.AT
+        or (each.relation, each.access.use) == (Relation.BELOW, Use.COMPARE)
+        for each in matches
+    )
     return records.pop() if len(records) == 1 and is_plain else None
 
 
@@ -214,19 +233,30 @@ def _as_addition(change: Change) -> Change | None:
 
 def _when_assigned(verdict: Verdict, matches: list[Match], is_shown: bool) -> Verdict:
     """The last trial's value stays, unless its assignment could have gone unseen."""
-    change, accesses = verdict.change, [each.access for each in matches]
+    change = verdict.change
     if change.op in (Op.CELLS, Op.ROWS):
         is_computed = all(ANY in (how for how, _ in each.rest) for each in matches)
         is_float = change.op is Op.ROWS or "float" in str(change.owner.dtype)
         return replace(verdict, form=Form.CONDITIONAL) if is_computed and is_float else verdict
     if change.step is None or any(each.relation is not Relation.AT for each in matches):
         return verdict
-    if any(
-        a.context.certain is not None and a.use is Use.ASSIGN and a.path.is_fixed for a in accesses
-    ):
-        return replace(verdict, form=Form.MERGED, is_read=is_shown)
-    may_hide = may_be_assigned_unseen(change.old, accesses)
-    return verdict if may_hide else replace(verdict, form=Form.CONDITIONAL, is_read=is_shown)
+    if _may_hide(change, matches):
+        return verdict
+    form = Form.MERGED if any(map(_is_certain, matches)) else Form.CONDITIONAL
+    return replace(verdict, form=form, is_read=is_shown)
+
+
+def _is_certain(match: Match) -> bool:
+    """Whether `_unseen_assignments` finds it even if it changes nothing."""
+    access = match.access
+    is_whole = access.use is Use.UPDATE and access.context.record is not None
+    is_single = access.use is Use.ASSIGN and access.path.is_fixed
+    return access.context.certain is not None and (is_whole or is_single)
+
+
+def _may_hide(change: Change, writes: list[Match]) -> bool:
+    accesses = [each.access for each in writes]
+    return not any(map(_is_certain, writes)) and may_be_assigned_unseen(change.old, accesses)
 
 
 def may_be_assigned_unseen(old: object, accesses: list[Access]) -> bool:

@@ -2,9 +2,10 @@
 
 import ast
 import importlib.util
+import re
 import sys
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -13,10 +14,13 @@ from gpusched._features.state import syntax
 from gpusched._features.state.accesses import ANY, EVERY, OWN, Fill, Path
 from gpusched._worker.objects import kinds
 from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM, Step
-from gpusched._worker.objects.snapshot import Snapshot
+from gpusched._worker.objects.snapshot import ANY_VARIABLE, Snapshot, words_in
 
 Paths = frozenset[Path]
-_NUMBER = Path(0)  # among a value's paths: it holds the trial's number
+# Among a value's paths, these say that it is the trial, or holds the trial's number.
+TRIAL, _NUMBER = Path(0), Path(1)
+_MARKS = frozenset({TRIAL, _NUMBER})
+_SHUFFLES = re.compile(r"shuffle.*|permutation|randperm|sample")
 
 
 class Scope:
@@ -37,6 +41,10 @@ class Scope:
             n.id for n in ast.walk(node) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store
         )
         self._stores = Counter(names)
+        self._values: dict[str, list[ast.expr]] = defaultdict(list)  # of each local variable
+        for target, value in syntax.assigned_in(syntax.own_nodes(node)):
+            if value and isinstance(target, ast.Name) and target.id in self._aliases:
+                self._values[target.id].append(value)
 
     @staticmethod
     def paths_of(snapshot: Snapshot, value: object) -> Paths:
@@ -44,7 +52,7 @@ class Scope:
 
     @staticmethod
     def variables_in(values: Iterable[Paths]) -> Paths:
-        return frozenset().union(*values) - {_NUMBER}
+        return frozenset().union(*values) - _MARKS
 
     def _scope_of(self, name: str) -> "Scope | None":
         return self if name in self._aliases else self._outer and self._outer._scope_of(name)
@@ -54,7 +62,7 @@ class Scope:
 
     def lookup(self, name: str) -> Paths:
         if scope := self._scope_of(name):
-            return scope._aliases[name] - {_NUMBER}
+            return scope._aliases[name] - _MARKS
         cells = dict(
             zip(self.function.__code__.co_freevars, self.function.__closure__ or (), strict=True)
         )
@@ -70,7 +78,9 @@ class Scope:
     def named_in_code(self) -> Paths:
         """All that a function without source could touch."""
         defaults = self.function.__defaults__, self.function.__kwdefaults__
-        names = {*self.function.__code__.co_freevars, *self._snapshot.words}
+        names = {*self.function.__code__.co_freevars, *words_in(self.function.__code__)}
+        if not names.isdisjoint(ANY_VARIABLE):
+            return self.everything()
         held = (self.paths_of(self._snapshot, each) for each in defaults)
         return self.variables_in([*map(self.lookup, names), *held])
 
@@ -114,29 +124,81 @@ class Scope:
                 paths = frozenset(root.then((ATTRIBUTE, alias.name)) for root in roots)
                 self.note_alias(alias.asname or alias.name, paths)
 
-    def fill_at(self, test: ast.expr, sets_flag: bool) -> Fill:
-        return self._fills.setdefault(test, Fill(sets_flag))
+    def fill_at(self, test: ast.expr, is_set_up: bool) -> Fill:
+        return self._fills.setdefault(test, Fill(is_set_up))
 
-    def number_in(self, node: ast.expr) -> Paths:
-        """A mark if no other trial can get the same value, as with `trial.number`."""
+    def marks_of(self, node: ast.expr) -> Paths:
+        """Says whether it is the trial, or a value that no other trial can get, as its number."""
         match node:
-            case ast.Attribute(ast.Name(name), "number") if "trial" in name.lower() or name == "t":
-                holds = self.is_local(name) and "best" not in name.lower()
-            case ast.Name(name) if scope := self._scope_of(name):
-                holds = _NUMBER in scope._aliases[name] and scope._stores[name] == 1
+            case ast.Name(name) if (scope := self._scope_of(name)) and scope._stores[name] == 1:
+                return scope._aliases[name] & _MARKS
+            case ast.Attribute(holder, "number"):
+                is_own = TRIAL in self.marks_of(holder)
             case ast.Tuple(parts) | ast.JoinedStr(parts) | ast.Call(ast.Name("str"), parts):
-                holds = any(map(self.number_in, parts))
+                is_own = any(_NUMBER in self.marks_of(part) for part in parts)
             case ast.FormattedValue(value):
-                holds = bool(self.number_in(value))
+                is_own = _NUMBER in self.marks_of(value)
             case _:
-                holds = False
-        return frozenset([_NUMBER] if holds else [])
+                is_own = False
+        return frozenset([_NUMBER] if is_own else [])
+
+    def _derives_from(self, node: ast.AST, is_source: Callable[[ast.AST], object]) -> bool:
+        """Whether a part of the node is such a source, or a local variable made from one."""
+        unread, seen = [node], set[str]()
+        while unread:
+            if is_source(part := unread.pop()):
+                return True
+            if isinstance(part, ast.Name) and part.id not in seen:
+                seen.add(part.id)
+                unread += self._values[part.id]
+            elif not isinstance(part, ast.Dict):  # What is saved does not say where it goes.
+                unread += ast.iter_child_nodes(part)
+        return False
+
+    def shuffles(self, statement: ast.stmt) -> bool:
+        return self._derives_from(statement, lambda n: _SHUFFLES.fullmatch(syntax.called_name(n)))
+
+    def leaves_own_trace(self, block: list[ast.stmt]) -> bool:
+        """Whether the block may set an attribute of its trial, or write a file named after it."""
+
+        def is_own(node: ast.AST) -> bool:
+            match node:
+                case ast.Call(ast.Attribute(_, "set_user_attr" | "current")):
+                    return True
+                case ast.Call(_, args) if any(TRIAL in self.marks_of(each) for each in args):
+                    return True
+            return isinstance(node, ast.expr) and _NUMBER in self.marks_of(node)
+
+        calls = (n for each in block for n in ast.walk(each) if isinstance(n, ast.Call))
+        return any(self._derives_from(call, is_own) for call in calls if not syntax.shows(call))
+
+    def uses_locals(self, block: list[ast.stmt]) -> bool:
+        names = (n for each in block for n in ast.walk(each) if isinstance(n, ast.Name))
+        return any(self.is_local(name.id) for name in names)
+
+    def keys_of(self, node: ast.expr) -> list[object]:
+        """The keys that a dict is sure to have, as far as the source shows them."""
+        match node:
+            case ast.Dict(keys):
+                return [key.value for key in keys if isinstance(key, ast.Constant)]
+            case ast.Call(ast.Name("dict"), [], keywords):
+                return [keyword.arg for keyword in keywords if keyword.arg]
+            case ast.Attribute(trial, "params") if TRIAL in self.marks_of(trial):
+                return syntax.suggested_before(self._node, node.lineno)
+            case ast.Name(name) if self._stores[name] == len(self._values[name]) == 1:
+                is_edited = any(
+                    syntax.root_name(each) == name and not isinstance(each.ctx, ast.Store)
+                    for each in syntax.written_in([self._node])
+                    if isinstance(each, ast.Name | ast.Subscript)
+                )
+                return [] if is_edited else self.keys_of(self._values[name][0])
+        return []
 
     def step_for(self, key: ast.expr) -> Step:
         if isinstance(key, ast.Constant) and key.value is not ...:
             return ITEM, key.value
         names = {node.id for node in ast.walk(key) if isinstance(node, ast.Name)}
-        how = OWN if self.number_in(key) else ANY if names - self._loop_names else EVERY
+        how = OWN if _NUMBER in self.marks_of(key) else ANY if names - self._loop_names else EVERY
         return how, syntax.text(key)
 
     def is_self_contained(self, branch: ast.If) -> bool:

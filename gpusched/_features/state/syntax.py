@@ -1,6 +1,7 @@
 """Recognises the few forms of source code that let trials overlap."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 
 from gpusched._worker.objects.sources import Function
@@ -16,6 +17,7 @@ _OPERATORS: dict[type, tuple[str, str]] = {
     ast.Gt: ("gt", "lt"),
     ast.GtE: ("ge", "le"),
 }
+_SHOWS = re.compile(r"p?print|debug|info|warning|error|set_description|set_postfix")
 text = ast.unparse
 
 
@@ -57,7 +59,7 @@ def assignments(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, a
             yield from ((each, None) for each, _ in assignments(inner, ast.Constant(None)))
 
 
-def assigned_in(block: Iterable[ast.stmt]) -> Iterator[tuple[ast.expr, ast.expr | None]]:
+def assigned_in(block: Iterable[ast.AST]) -> Iterator[tuple[ast.expr, ast.expr | None]]:
     """By the block's own statements."""
     for statement in block:
         for target in statement.targets if isinstance(statement, ast.Assign) else ():
@@ -72,7 +74,7 @@ def written_in(block: Iterable[ast.AST]) -> Iterator[ast.expr]:
                 yield receiver
             case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
                 yield node
-            case ast.Subscript(ctx=ast.Store()):
+            case ast.Subscript(ctx=ast.Store() | ast.Del()):
                 yield node
 
 
@@ -113,6 +115,9 @@ def extremum(target: ast.expr, value: ast.expr) -> tuple[str, ast.expr] | None:
                 return operator, second
             if text(second) == text(target):
                 return f"{operator[0]}e", first
+        case ast.IfExp(test, new, old) if text(old) == text(target):
+            found = record_test(test, [ast.Assign([target], new)])
+            return (found[1], new) if found and len(found[0]) == len(found[2]) == 1 else None
     return None
 
 
@@ -138,7 +143,7 @@ def record_test(
 ) -> tuple[list[ast.expr], str, list[ast.expr]] | None:
     """For `if x < best:` with `best = x` in its body: the variables that the test reads, of which
     the record is the first; its operator; and the other parts of the test."""
-    assigned = {text(target): value for target, value in assigned_in(body)}
+    assigned = dict(_values_set_by(body))
     match test:
         case ast.BoolOp(ast.And(), parts):
             for part in parts:
@@ -155,6 +160,29 @@ def record_test(
                 if (value := assigned.get(text(old))) and _number_in(value) == _number_in(new):
                     return [old], name, [new]
     return None
+
+
+def _values_set_by(block: list[ast.stmt]) -> Iterator[tuple[str, ast.expr | None]]:
+    """By the text of each variable or item, as with `best = {"loss": x}` for `best['loss']`."""
+    for target, value in assigned_in(block):
+        yield text(target), value
+        yield from ((f"{text(target)}[{key!r}]", item) for key, item in _items_of(value))
+    for statement in block:
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(target, "update"), args) as call):
+                items = (item for source in (*args, call) for item in _items_of(source))
+                yield from ((f"{text(target)}[{key!r}]", item) for key, item in items)
+
+
+def _items_of(node: ast.expr | None) -> Iterable[tuple[object, ast.expr]]:
+    match node:
+        case ast.Dict(keys, values) if all(isinstance(key, ast.Constant) for key in keys):
+            return zip((key.value for key in keys), values, strict=True)  # type: ignore[union-attr]
+        case ast.Call(_, _, keywords) if called_name(node) in ("dict", "update"):
+            return ((each.arg, each.value) for each in keywords)
+        case ast.Tuple(items) | ast.List(items):
+            return enumerate(items)
+    return ()
 
 
 def _number_in(node: ast.expr) -> str:
@@ -185,19 +213,40 @@ def runs_later(function: Function) -> bool:
     return isinstance(function, ast.AsyncFunctionDef) or any(yields)
 
 
-def updated_keys(call: ast.Call) -> list[object] | None:
-    """The keys that `update(...)` sets, if all are written out."""
-    keys: list[object] = [keyword.arg for keyword in call.keywords]
-    match call.args:
-        case [ast.Dict(given)]:
-            keys += [
-                getattr(key, "value", None) if type(key) is ast.Constant else None for key in given
-            ]
-        case [ast.Call(ast.Name("dict"), [], keywords)]:
-            keys += [keyword.arg for keyword in keywords]
-        case [_, *_]:
-            return None
-    return None if None in keys else keys
+def called_name(node: ast.AST) -> str:
+    """The last part of the name that a call is made by. Empty for anything else."""
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "attr", None) or getattr(function, "id", "")
+
+
+def shows(call: ast.Call) -> bool:
+    return bool(_SHOWS.fullmatch(called_name(call))) and all(k.arg != "file" for k in call.keywords)
+
+
+def suggested_before(function: ast.AST, line: int) -> list[object]:
+    """The parameters that the function's own statements are sure to have asked for by then."""
+    body = getattr(function, "body", None)
+    statements = [each for each in body if each.lineno < line] if isinstance(body, list) else []
+    names: list[object] = []
+    for statement in (each for each in statements if isinstance(each, ast.Assign | ast.Expr)):
+        nodes = [*own_nodes(statement)]
+        for node in () if any(isinstance(n, ast.IfExp | ast.BoolOp) for n in nodes) else nodes:
+            match node:
+                case ast.Call(_, [ast.Constant(name), *_]) if "suggest_" in called_name(node):
+                    names.append(name)
+    return names
+
+
+def copied_items(loop: ast.For | ast.AsyncFor) -> tuple[ast.expr, ast.expr, bool] | None:
+    """For `for k, v in source.items(): target[k] = v`: both, and whether it calls `setattr`."""
+    match loop.iter, loop.target, loop.body:
+        case ast.Call(ast.Attribute(source, "items")), ast.Tuple([key, _]), [statement]:
+            match statement:
+                case ast.Assign([ast.Subscript(target, used)]) if text(used) == text(key):
+                    return source, target, False
+                case ast.Expr(ast.Call(ast.Name("setattr"), [target, used, _])):
+                    return (source, target, True) if text(used) == text(key) else None
+    return None
 
 
 def appended_frame(target: ast.Subscript) -> ast.expr | None:

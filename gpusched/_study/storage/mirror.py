@@ -11,7 +11,7 @@ import itertools
 import os
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -92,7 +92,13 @@ class Mirror:
                 self._write(self._change(method, number, args[1:]))
             return result
 
-    def revise(self, trial_id: int, reports: dict[int, float], dropped: set[Any]) -> None:
+    def revise(
+        self,
+        trial_id: int,
+        reports: dict[int, float],
+        dropped: set[Any],
+        user_keys: Collection[str] = (),
+    ) -> None:
         """Stores many reports at once, and removes the steps or attributes in `dropped`."""
         with self._memory.lock:
             self._take_in()
@@ -101,6 +107,8 @@ class Mirror:
             self._write(self._missed(trial.number))
             trial = copy.copy(trial)
             trial.intermediate_values = trial.intermediate_values | reports
+            trial.user_attrs = {k: v for k, v in trial.user_attrs.items() if k not in user_keys}
+            self._needs_rewriting |= bool(user_keys)
             for key in dropped:
                 if isinstance(key, str):
                     trial.system_attrs = {k: v for k, v in trial.system_attrs.items() if k != key}

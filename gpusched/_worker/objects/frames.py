@@ -53,28 +53,45 @@ def objects_in(frame: Any) -> Iterator[tuple[str, object]]:
                 yield from ((f"iloc[{row}, {place}]", cell) for row, cell in enumerate(cells))
 
 
-def new_columns(old: Any, new: Any) -> dict[Any, Any] | None:
-    """By name, if adding those is all that has been done."""
-    width = old.shape[-1]
-    if new.ndim == 2 and new.shape[1] > width and new.iloc[:, :width].equals(old):
-        return {name: new[name] for name in new.columns[width:]}
-    return None
-
-
-def changed_rows(old: Any, new: Any) -> list[tuple[Any, Any]] | None:
-    """The label and values of each row that is new or differs, if nothing else does."""
-    same_columns = new.ndim == 1 or new.columns.equals(old.columns)
-    if not (same_columns and new.index.is_unique and new.index[: len(old)].equals(old.index)):
+def replaced_columns(old: Any, new: Any) -> dict[Any, Any] | None:
+    """The columns that are new or of another type, if the others are as they were."""
+    if new.ndim == 1 or not (new.index.equals(old.index) and _extends(old.columns, new.columns)):
         return None
-    before, after = old.astype(object), new.astype(object)
+    kept = [name for name in old.columns if old[name].dtype == new[name].dtype]
+    is_whole = new[kept].equals(old[kept])
+    return {name: new[name] for name in new.columns if name not in kept} if is_whole else None
+
+
+def changed_cells(old: Any, new: Any) -> list[tuple[Any, Any]] | None:
+    """Each row's label with its changed cells by column. None if rows or columns have gone."""
+    if not all(map(_extends, old.axes, new.axes)):
+        return None
+    after = new.astype(object)
+    before = old.astype(object).reindex(**dict(zip(("index", "columns"), new.axes, strict=False)))
     try:
-        same = (before == after.iloc[: len(old)]) | (before.isna() & after.iloc[: len(old)].isna())
-    except ValueError:  # the cells hold arrays
+        differs = ~((before == after) | (before.isna() & after.isna())).to_numpy(dtype=bool)
+    except (ValueError, TypeError):  # The cells hold arrays.
         return None
-    same = same.all(axis=1) if new.ndim == 2 else same
-    places = [*numpy.flatnonzero(~same.to_numpy(dtype=bool)), *range(len(old), len(new))]
-    rows = [(new.index[place], after.iloc[place]) for place in places]
-    return [(label, row.tolist() if new.ndim == 2 else row) for label, row in rows] or None
+    in_row = differs.reshape(len(new), -1).any(axis=1) | (numpy.arange(len(new)) >= len(old))
+    rows = ((place, after.iloc[place]) for place in numpy.flatnonzero(in_row))
+    return [
+        (new.index[place], row[differs[place]].to_dict() if new.ndim == 2 else row)
+        for place, row in rows
+    ]
+
+
+def _extends(old: Any, new: Any) -> bool:
+    return bool(new.is_unique and (not len(old) or new[: len(old)].equals(old)))
+
+
+def set_cells(frame: Any, label: object, cells: Any) -> None:
+    if frame.ndim == 1:
+        frame.loc[label] = cells
+    elif label not in frame.index and len(frame.columns) and cells.keys() <= set(frame.columns):
+        frame.loc[label] = [cells.get(name, numpy.nan) for name in frame.columns]
+    else:
+        for name, value in cells.items():
+            frame.loc[label, name] = value
 
 
 def row_hashes(frame: Any) -> Any:

@@ -8,6 +8,7 @@ import fractions
 import functools
 import gc
 import hashlib
+import io
 import pickle
 import re
 import sys
@@ -70,7 +71,8 @@ _CONSTANTS = (
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction),
 )
 _CONSTANT_CLASSES = re.compile(
-    r"pyarrow\.|jax\.Array|jaxlib\..*ArrayImpl|pandas\.(core\.indexes\.|Index$)|typing\."
+    r"pyarrow\.|jax\.Array|jaxlib\..*ArrayImpl|pandas\.(core\.indexes\.|Index$)"
+    r"|typing\.(?!Generic$|Protocol$)"
     r"|torch\.(device|dtype|Size)$|tensorflow\..*\.(EagerTensor|DType)$"
 )
 _BOOKKEEPING_CLASSES = re.compile(
@@ -78,12 +80,13 @@ _BOOKKEEPING_CLASSES = re.compile(
     r"|tqdm|rich|loguru|structlog|IPython|ipykernel|sqlalchemy|requests|httpx|urllib3|botocore"
     r"|wandb|mlflow|neptune|comet_ml|clearml|aim|dvclive|tensorboard|tensorboardX|gpusched"
     r"|optuna|optuna_integration|datasets|tokenizers|accelerate|joblib|numba|triton|jax|jaxlib)\."
-    r"|_io\.(?!StringIO|BytesIO)|_thread\.|numpy\.random\.|functools\._lru_cache_wrapper"
+    r"|_io\.(TextIOWrapper|Buffered(Reader|Writer|Random)|FileIO)|_thread\.|numpy\.random\."
+    r"|functools\._lru_cache_wrapper"
     r"|torch\.(_C\.Generator|_dynamo\.(?!.*OptimizedModule)|amp\.|cuda\.|utils\.tensorboard\.)"
-    r"|torch\.utils\.data\.dataloader\.|lightgbm\.basic\.Dataset|xgboost\.core\.\w*DMatrix"
+    r"|torch\.utils\.data\.dataloader\.DataLoader$|lightgbm\.basic\.Dataset|xgboost\.core\.\w*DMatrix"
     r"|(_catboost|catboost\.core)\._?Pool|tensorflow\.python\.(data|eager|distribute|ops\.summary)"
     r"|transformers\.(trainer\.|training_args\.|tokenization)"
-    r"|(lightning\.\w+|pytorch_lightning)\.(trainer|loggers)\."
+    r"|(lightning\.\w+|pytorch_lightning)\.(trainer\.|loggers\.|core\.datamodule\.)"
 )
 _KERAS_CLASSES = re.compile(r"(tf_)?keras\..*\.(Layer|BaseOptimizer|_BaseOptimizer)$")
 _VARIABLE_CLASSES = re.compile(r"keras\..*\.(Keras)?Variable$|tensorflow\..*\.Variable$")
@@ -121,6 +124,13 @@ def is_users_function(value: object) -> bool:
 
 
 @cache
+def is_of_library(kind: type) -> bool:
+    """Whether some of its code is an installed library's, which may change an instance unseen."""
+    packages = (str(b.__module__).partition(".")[0] for b in kind.__mro__ if not is_users(b))
+    return not sys.stdlib_module_names.issuperset(packages)
+
+
+@cache
 def derives_from(kind: type, pattern: str | re.Pattern[str]) -> bool:
     """Whether the pattern matches the start of a base's full name. Nothing has to be imported."""
     names = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__ if not is_users(base))
@@ -138,6 +148,9 @@ def kind_of(value: Any) -> Kind:
         is_plain = is_users_function(value) or bool(value.__closure__)
     elif kind is BuiltinFunctionType:  # it may be a method, as in `log = runs.append`
         is_plain = kind_of(value.__self__) is not Kind.CONSTANT
+    elif kind is io.TextIOWrapper:  # A compressed file keeps state that trials cannot share.
+        is_file = type(value.buffer).__module__ == "_io" and type(value.buffer) is not io.BytesIO
+        return Kind.BOOKKEEPING if is_file or value in (sys.stdout, sys.stderr) else Kind.NATIVE
     elif issubclass(kind, numpy.ndarray):
         is_numeric = not value.dtype.hasobject
         return Kind.ARRAY if is_numeric else Kind.PLAIN if value.dtype == object else Kind.NATIVE
@@ -152,6 +165,8 @@ def _kind_of_instances(kind: type) -> Kind:
         return Kind.CONSTANT
     if derives_from(kind, r"torch\.Tensor$|cupy\.ndarray$") or is_weight(kind):
         return Kind.TENSOR
+    if derives_from(kind, r"h5py\..*\.File$"):
+        return Kind.NATIVE
     if derives_from(kind, r"pandas\.(.*\.)?(DataFrame|Series)$"):
         return Kind.FRAME
     if derives_from(kind, _BOOKKEEPING_CLASSES) or is_keras_object(kind):
@@ -254,8 +269,14 @@ def fingerprint(value: Any) -> object:
             is_on_disk = connection.execute("pragma database_list").fetchone()[2]
             # What is committed to a file is in no process.
             return connection.total_changes if connection.in_transaction or not is_on_disk else 0
+    with suppress(ValueError, OSError):  # It may be closed.
+        if type(value) is io.TextIOWrapper and value.writable():
+            return value.tell()
+        if derives_from(type(value), r"h5py\..*\.File$") and value.mode != "r":
+            return object()  # Nothing shows what another process has written to it.
     if derives_from(type(value), r"itertools\.count$"):
         return repr(value)
+    getattr(value, "__dict__", None)  # It is made on first use, which would show in the pickle.
     try:
         return hashlib.sha1(pickle.dumps(value, pickle.HIGHEST_PROTOCOL)).digest()
     except Exception:
@@ -275,9 +296,10 @@ def links_of(value: Any, kind: Kind) -> Iterator[tuple[str, object]]:
             yield name, getattr(value, name, None)
     elif kind is Kind.BOOKKEEPING:
         yield from _users_parts(value)
-    elif kind is Kind.NATIVE and not hasattr(value, "__dict__"):  # A csv writer has its file.
-        held = (part for part in gc.get_referents(value) if not isinstance(part, type))
-        yield from ((f"part {index}", part) for index, part in enumerate(held))
+    elif kind is Kind.NATIVE:  # A csv writer holds its file's `write`.
+        for part in gc.get_referents(value):
+            if type(part) in (BuiltinFunctionType, MethodType, FunctionType):
+                yield part.__name__, part
     for index, base in enumerate((value if issubclass(own, type) else own).__mro__[:-1]):
         if base is not value and base.__module__ != "builtins" and is_users(base):
             yield f"class {index}", base
@@ -312,7 +334,9 @@ def _users_parts(value: Any) -> Iterator[tuple[str, object]]:
 def attributes_set_by_user(kind: type) -> frozenset[str]:
     """The attributes that the user's subclass of a library's class assigns."""
     members = (each for base in filter(is_users, kind.__mro__) for each in vars(base).values())
-    steps = (s for each in filter(is_users_function, members) for s in dis.get_instructions(each))
+    # Lightning calls a data module's `setup` anew wherever the data is needed.
+    methods = (each for each in members if is_users_function(each) and each.__name__ != "setup")
+    steps = (step for method in methods for step in dis.get_instructions(method))
     return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 

@@ -22,7 +22,7 @@ Address = tuple[Step, ...]
 MODULE, ROOT = "module", "root"  # the first step of an address
 _POSITION = "position"  # of a dict's value, where its key is no plain value
 _DEFAULT = "default"  # an item that is made when it is first used, as in a defaultdict
-_ANY_VARIABLE = frozenset({"globals", "eval", "exec", "vars", "__dict__"})
+ANY_VARIABLE = frozenset({"globals", "eval", "exec", "vars", "__dict__"})
 _OF_IPYTHON = re.compile(r"_i*\d*|_+|_[iod]h|In|Out|exit|quit|get_ipython|open")
 
 
@@ -102,7 +102,7 @@ class Snapshot:
         if (key := id(value)) in self.objects:
             if parent is not None and self._parent.get(key) != parent:
                 self._other_parents[key].add(parent)
-        elif kinds.kind_of(value) is not Kind.CONSTANT and not _is_of_process(value):
+        elif not (kinds.is_plain_key(value) or _is_constant(value)):
             self.objects[key] = value
             if parent is not None:
                 self._parent[key] = parent
@@ -135,7 +135,7 @@ class Snapshot:
         """Of a module or a class, only what the code names counts as reached."""
         if kinds.is_module(owner):
             is_main = vars(owner).get("__name__") == "__main__"
-            wildcards = _ANY_VARIABLE if is_main else _ANY_VARIABLE | {"getattr"}
+            wildcards = ANY_VARIABLE if is_main else ANY_VARIABLE | {"getattr"}
         elif isinstance(owner, type) and all(map(kinds.is_users, owner.__mro__[:-1])):
             wildcards = frozenset({"getattr"})
         else:
@@ -333,8 +333,9 @@ def _keys_in(contents: Contents, kind: Kind) -> Iterable[Any]:
     return () if ATOMS.issuperset(map(type, items)) else filterfalse(kinds.is_plain_key, items)
 
 
-def _is_of_process(value: object) -> bool:
-    return value is sys.modules or value is sys.path or value is sys.argv
+def _is_constant(value: object) -> bool:
+    is_of_process = value is sys.modules or value is sys.path or value is sys.argv
+    return is_of_process or kinds.kind_of(value) is Kind.CONSTANT
 
 
 def _emptied(container: Any) -> Any:

@@ -64,6 +64,13 @@ PARALLEL = {
         "if q <= best['loss']:\n    best['loss'] = q\n    best['number'] = trial.number",
         "best",
     ),
+    "records_in_other_spellings": (
+        "best, kept, pair, least = None, {'loss': 9}, (9, None), 9",
+        "global best, pair, least\nif best is None or q < best['loss']:\n    best = {'loss': q, 'n': trial.number}\n"
+        "if q < kept['loss']:\n    kept.update(loss=q, n=trial.number)\nif q < pair[0]:\n    pair = q, trial.number\n"
+        "least = q if q < least else least",
+        "best, kept, pair, least",
+    ),
     "record_of_another_value": ("top = 0", "global top\ntop = max(top, q)", "top"),
     "scratch": (
         "model = None",
@@ -74,6 +81,36 @@ PARALLEL = {
         "config = types.SimpleNamespace(rate=4, depth=1)",
         "config.rate = q\ntime.sleep(0.02)\nq = config.rate * config.depth",
         "config",
+    ),
+    "config_updated_from_the_parameters": (
+        "config, args = {'q': 4, 'depth': 2}, types.SimpleNamespace(rate=4)",
+        "config.update(trial.params)\nparams = {'rate': q}\nfor key, value in params.items():\n"
+        "    setattr(args, key, value)\ntime.sleep(0.02)\nq = config['q'] * config['depth'] + args.rate",
+        "config, args",
+    ),
+    "record_in_a_dataclass": (
+        "import dataclasses\n@dataclasses.dataclass\nclass Tracker:\n    best: int = 9\n    who: int = None\n"
+        "    def update(self, loss, who):\n        if loss < self.best:\n            self.best, self.who = loss, who\n"
+        "tracker = Tracker()",
+        "tracker.update(q, trial.number)",
+        "tracker",
+    ),
+    "record_that_leaves_traces": (
+        "import glob\ntop, kept = 0, {}",
+        "global top\nif q > top:\n    top = kept[trial.number] = q\n    trial.set_user_attr('improved', True)\n"
+        "    open(f'improved-{trial.number}', 'w').close()",
+        "kept, sorted(glob.glob('improved-*'))",
+    ),
+    "first_of_each_kind": (
+        "first, baseline, has_baseline = {}, None, False",
+        "global baseline, has_baseline\nif q % 3 not in first:\n    first[q % 3] = q\n"
+        "if not has_baseline:\n    baseline, has_baseline = q, True\nq -= baseline",
+        "first, baseline",
+    ),
+    "best_so_far_in_a_callback": (
+        "curve = []\ndef callback(study, trial):\n    curve.append(min(t.value for t in study.trials[: trial.number + 1]))",
+        "pass",
+        "curve",
     ),
     "own_cells": (
         "scores, large = np.zeros(6), np.zeros((6, 300_000))",
@@ -89,6 +126,12 @@ PARALLEL = {
         "cache = {}",
         "if q % 2 not in cache:\n    cache[q % 2] = [q % 2] * 3\nq += sum(cache[q % 2])",
         "sorted(cache.items())",
+    ),
+    "cached_function_and_committed_rows": (
+        "import functools, sqlite3\n@functools.lru_cache\ndef load(q):\n    return [q]\nload(0)\n"
+        "db = sqlite3.connect('rows.db')\ndb.executescript('drop table if exists t; create table t (q)')",
+        "db.execute('insert into t values (?)', load(q)); db.commit()",
+        "db.execute('select sum(q) from t').fetchall()",
     ),
     "loaded_on_first_use": (
         "data = None",
@@ -151,6 +194,25 @@ IN_TURN = {
         "log.warning(q)",
         "keeper.lines",
     ),
+    "text_buffer": ("import io\nlog = io.StringIO()", "print(q, file=log)", "repr(log.getvalue())"),
+    "rotation": ("folds = [0, 1, 2, 3]", "global folds\nfolds = folds[1:] + folds[:1]\nq = folds[0] + 0 * random.random()", "folds"),
+    "earlier_trials_by_number": (
+        "losses = {}",
+        "losses[trial.number] = q\nq = sum(losses.get(t.number, 0) for t in trial.study.trials)",
+        "losses",
+    ),
+    "same_change_in_some_trials": ("names = ['a']", "chosen = names\nif q < 6:\n    chosen += ['b']", "names"),
+    "record_with_a_branch": (
+        "best, kind = 9, 'even'",
+        "global best, kind\nif q < best:\n    best = q\n    if q % 2:\n        kind = 'odd'\n    else:\n        kind = 'even'",
+        "best, kind",
+    ),
+    "generic_class": (
+        "import typing\nclass Box(typing.Generic[typing.AnyStr]):\n    total = 1\nbox = Box()",
+        "box.total *= q",
+        "box.total",
+    ),
+    "counter_that_a_record_resets": ("best, since = 9, 0", "global best, since\nsince += 1\nif q < best:\n    best, since = q, 0", "best, since"),
     "warm_start": ("previous = 0", "global previous\nq, previous = q + previous, q", "previous"),
 }  # fmt: skip
 
@@ -160,6 +222,12 @@ WITH_LIBRARIES = {
         "log = pd.DataFrame(columns=['q'])",
         "table.loc[trial.number] = [q]; oof[f'trial_{trial.number}'] = q; log.loc[len(log)] = [q]",
         "table.to_dict(), oof.to_dict(), log.to_dict()",
+    ),
+    "cells_of_frames": (
+        "import pandas as pd\nwide, grid = pd.DataFrame(0.0, ['a', 'b'], range(6)), pd.DataFrame(0, range(2), range(6))\n"
+        "sparse = pd.DataFrame()",
+        "wide.loc['a', trial.number] = q; grid[trial.number] = [q / 2, 0]; sparse.loc[trial.number, 'q'] = q",
+        "wide.to_dict(), grid.to_dict(), sparse.to_dict()",
     ),
     "scaler": (
         "from sklearn.preprocessing import StandardScaler\nscaler = StandardScaler()",
@@ -177,6 +245,12 @@ WITH_LIBRARIES = {
         "frozen.eval()\nwith torch.no_grad():\n    q += sum(len(frozen(batch)) for batch in loader)\n"
         "scaler.scale(torch.ones(1))",
         "frozen.training",
+    ),
+    "data_module": (
+        "import lightning\nclass Data(lightning.LightningDataModule):\n    def __init__(self):\n        super().__init__()\n"
+        "        self.size = 1\n    def setup(self, stage):\n        self.rows = [random.random()] * self.size\ndata = Data()",
+        "data.size = q\ndata.setup('fit')\ndata.trainer = lightning.Trainer(logger=False)\nq = len(data.rows)",
+        "data.size",
     ),
     "best_torch_model": (
         "import torch\nbest, best_model, weights = 9, None, None",
@@ -200,6 +274,11 @@ LIBRARIES_IN_TURN = {
         "loss.backward(); optimizer.step(); q = loss.item()",
         "model.state_dict()",
     ),
+    "parameters_set_on_an_estimator": (
+        "from sklearn.linear_model import Ridge\nridge = Ridge(alpha=3)",
+        "ridge.set_params(alpha=q)",
+        "ridge",
+    ),
     "estimator_fitted_further": (
         "from sklearn.preprocessing import StandardScaler\nscaler = StandardScaler()",
         "q = scaler.partial_fit([[q]]).mean_[0]",
@@ -215,6 +294,8 @@ def cases_that_took_turns(lab, cases, *options):
         lab.write(source, f"{name}.py", prelude="")
     script = lab.write("".join(f"import {name}\n" for name in cases))
     plain = lab.spawn(sys.executable, script).finish()
+    for path in lab.path.glob("improved-*"):
+        path.unlink()
     run = lab.cli("run", script, "--cpu-slots", 3, *options)
     assert run.out.splitlines() == plain.out.splitlines()
     notices = [line for line in run.err.splitlines() if "one at a time" in line]
@@ -240,7 +321,7 @@ def test_new_interpreters_give_the_same(lab, method):
 
 
 @pytest.mark.frameworks
-@needs("torch", "pandas", "sklearn", "lightgbm")
+@needs("torch", "pandas", "sklearn", "lightgbm", "lightning")
 def test_a_librarys_bookkeeping_is_no_conflict_and_learnt_numbers_are_data(lab):
     cases = WITH_LIBRARIES | LIBRARIES_IN_TURN
     assert cases_that_took_turns(lab, cases) == [*LIBRARIES_IN_TURN]

@@ -12,6 +12,7 @@ from lab import ROOT, TWO_RANKS, needs
         ("kept = []", "kept.append(threading.Lock())", "kept"),
         ("kept = None", "global kept; kept = open('log', 'w')", "kept"),
         ("import csv, io; kept = csv.writer(io.StringIO())", "kept.writerow([1])", "kept"),
+        ("import gzip; kept = gzip.open('log.gz', 'wt')", "kept.write('a')", "kept"),
         ("kept = (n for n in range(9))", "next(kept)", "kept"),
         ("kept = sqlite3.connect('db'); kept.execute('create table t (q)')", "kept.execute('insert into t values (1)')", "kept"),
     ],
@@ -85,24 +86,27 @@ def test_a_failed_trial_does_not_shift_the_models_of_later_ones(lab):
     assert json.loads(run.out) == ["model 2", "model 3", "model 2", 3, models]
 
 
-def test_a_discarded_attempt_costs_no_retry_and_leaves_no_report(lab):
+@pytest.mark.parametrize("storage", [None, "sqlite:///study.db"])
+def test_a_discarded_attempt_costs_no_retry_and_leaves_nothing_in_the_study(lab, storage):
     lab.run(
-        """
+        f"""
         import heapq
         top = []
 
         def objective(trial):
             trial.report(len(top), len(top))
+            trial.set_user_attr(str(len(top)), True)
             heapq.heappush(top, trial.number)
             meet(trial, 3 if trial.number == 0 else 0)
             return len(top)
 
-        optuna.create_study().optimize(objective, 3)
+        optuna.create_study(storage={storage!r}).optimize(objective, 3)
         """,
         *("--cpu-slots", 3, "--retries", 0),
     )
-    assert [(t.value, t.intermediate_values) for t in lab.study().trials] == [
-        (number + 1, {number: number}) for number in range(3)
+    trials = lab.study(storage and f"sqlite:///{lab.path}/study.db").trials
+    assert [(t.value, t.intermediate_values, t.user_attrs) for t in trials] == [
+        (number + 1, {number: number}, {str(number): True}) for number in range(3)
     ]
 
 
@@ -240,7 +244,7 @@ def test_gpu_tensors_return_to_the_gpu_only_after_the_trials(lab):
         *("--seed", 0),
     )
     assert json.loads(run.out) == [
-        [["cuda", 0], ["cuda", 1], ["cuda", 1]],
+        [["cuda", 0], ["cuda", 1], ["cuda", 0]],
         ["cuda"] * 4,
         ["cpu"] * 3,
     ]
@@ -327,7 +331,24 @@ def test_a_large_value_reaches_later_trials_only_if_they_read_it(lab):
     loaded = (lab.path / "loaded").read_text().splitlines()
     assert (loaded.count("a model"), loaded.count("one to keep")) == (1, 5)  # by the script
     stored = [path for path in lab.folder.glob("variables/*/*") if path.stat().st_size > 2**20]
-    assert len(stored) == 1 + 1 + 5 and {path.stat().st_mode & 0o77 for path in stored} == {0}
+    assert len(stored) == 1 + 1 + 5
+
+
+def test_only_stored_values_with_a_secret_are_kept_from_other_users(lab):
+    source = """
+    token = loss = None
+
+    def objective(trial):
+        global token, loss
+        token, loss = {"header": f"Bearer {os.environ['HF_TOKEN']}"}, 0.5
+        return loss
+
+    optuna.create_study().optimize(objective, 1)
+    """
+    lab.run(source, "--cpu-slots", 1, env={"HF_TOKEN": "a7Kq93xPz01LmN"})
+    stored = [*lab.folder.glob("variables/*/*")]
+    kinds = {(b"a7Kq93" in path.read_bytes(), bool(path.stat().st_mode & 0o44)) for path in stored}
+    assert kinds == {(True, False), (False, True)}
 
 
 @pytest.mark.frameworks
