@@ -119,7 +119,7 @@ class ElasticPlacement(MultiGpuPlacement):
         trial.slot, trial.gpus, trial.resized = None, (), end.outcome.cause == SUSPENDED
         if not trial.resized:
             trial.promised, trial.steps = (), set()
-        if end.final:
+        if end.final or end.held:  # a held one has done all its steps, and waits for no GPU
             del self._trials[end.number]
             if end.outcome.cause is None and trial.timings.step is not None:
                 self._lengths.learn(
