@@ -21,7 +21,10 @@ from gpusched._worker.remote import STORAGE_METHODS
 
 Interceptor = Callable[..., Any]
 """Called with a method's name and arguments, in the method's place."""
-_PASSING = ("OperationalError", "InterfaceError", "TimeoutError", "ConnectionError")
+_PASSING = (
+    *("OperationalError", "InterfaceError", "TimeoutError", "ConnectionError"),
+    "PendingRollbackError",  # Optuna has tried again on the connection that it had just lost
+)
 _LASTING = re.compile(r"no such (table|column)|disk is full|No space left|readonly|malformed")
 # The proxy is away, or its database is: of that, only the text comes through.
 _PASSING_BEHIND_PROXY = re.compile(r"StatusCode.UNAVAILABLE|OperationalError|during the commit")

@@ -191,10 +191,11 @@ def objective(trial):
         return -float(saved.read_text())
     if NODE == "a":
         saved.write_text(str(x))
-        meet(trial, 2)
-        Path("ready").touch()
-        until("go")
-        Path(f"returned-{trial.number}").touch()
+        with open(f"returned-{trial.number}", "w") as note:  # later, a frozen node would hold it up
+            meet(trial, 2)
+            Path("ready").touch()
+            until("go")
+            note.write("yes")
     return x
 """
 STAYS = "This node stays in case another one dies"
@@ -332,7 +333,7 @@ def test_a_frozen_node_that_comes_back_doubles_no_result(nodes, meanwhile):
     other.finish()
     if meanwhile == "has finished":
         (nodes.lab.path / "go").touch()
-        wait_for(lambda: len(list(nodes.lab.path.glob("returned-*"))) == 2)
+        wait_for(lambda: [f.read_text() for f in nodes.lab.path.glob("returned-*")] == ["yes"] * 2)
     scheduler.resume()
     frozen.finish()
     assert_taken_over_once(nodes)
@@ -398,6 +399,26 @@ def objective(trial):
     done = [trial for trial in nodes.trials() if trial.state.name == "COMPLETE"]
     assert len(done) == 90 and all(t.intermediate_values == {0: t.value} for t in done)
     assert all(trial.state.is_finished() for trial in nodes.trials())
+
+
+def test_a_call_is_tried_again_after_optuna_has_reused_a_lost_connection(lab):
+    source = """
+from sqlalchemy.exc import PendingRollbackError
+
+storage = optuna.storages.RDBStorage("sqlite:///s.db")
+study = optuna.create_study(storage=storage)
+create, errors = storage._create_new_trial, [PendingRollbackError("Can't reconnect")]
+
+def fail_once(*args, **kwargs):
+    if errors:
+        raise optuna.exceptions.StorageInternalError("during the commit") from errors.pop()
+    return create(*args, **kwargs)
+
+storage._create_new_trial = fail_once
+study.optimize(lambda trial: 0, 2)
+"""
+    job = lab.run(source, "--cpu-slots", 2)
+    assert "Waiting for storage: PendingRollbackError" in job.err and "2 complete" in job.err
 
 
 def test_a_run_that_is_alone_keeps_to_its_total_on_each_storage(lab):
