@@ -20,8 +20,8 @@ Hydra.multirun = lambda *a, **k: print([r.return_value for b in multirun(*a, **k
 """
 
 
-def test_each_job_has_a_process_a_gpu_and_hydras_folder_and_callbacks(lab, app):
-    gpus = lab.machine(4)
+def test_a_callback_sums_up_what_it_and_the_jobs_have_collected(lab, app):
+    lab.machine(4)
     source = """
 from hydra.experimental.callback import Callback
 
@@ -31,12 +31,34 @@ class Notes(Callback):
     def __init__(self):
         self.ended = []
 
-    def on_job_end(self, config, job_return, **_):
+    def on_job_end(self, config, **_):
         self.ended.append(config.hydra.job.num)
-        Path(config.hydra.runtime.output_dir, "ended").write_text(job_return.status.name)
 
     def on_multirun_end(self, config, **_):
-        Path("all-ended").write_text(f"{sorted(self.ended)} {sorted(models)}")
+        Path("all-ended").write_text(f"{self.ended} {models}")
+
+@main
+def train(config):
+    models.append(config.model)
+
+train()
+"""
+    app.write(source, "lr: 1\nmodel: z\nhydra: {callbacks: {notes: {_target_: __main__.Notes}}}")
+    app.run(LAUNCHER, "lr=0.1,0.01", "model=a,b")
+    assert (lab.path / "all-ended").read_text() == "[0, 1, 2, 3] ['a', 'b', 'a', 'b']"
+
+
+def test_each_job_has_a_process_a_gpu_and_hydras_folder_and_callbacks(lab, app):
+    gpus = lab.machine(4)
+    source = """
+from hydra.experimental.callback import Callback
+
+models, ended = [], []
+
+class Notes(Callback):
+    def on_job_end(self, config, job_return, **_):
+        ended.append(config.hydra.job.num)
+        Path(config.hydra.runtime.output_dir, "ended").write_text(job_return.status.name)
 
 @main
 def train(config):
@@ -51,6 +73,7 @@ def train(config):
     return {"model": config.model} if config.lr == 0.1 else (n for n in "unpicklable")
 
 train()
+Path("all-ended").write_text(f"{ended} {models}")
 """
     hydra = "hydra: {job: {chdir: true}, callbacks: {notes: {_target_: __main__.Notes}}}"
     app.write(SHOW_RETURNS + source, f"lr: 1\nmodel: z\n{hydra}")
@@ -59,7 +82,7 @@ train()
     assert "return value cannot be pickled" in job.err and "best" not in job.err.lower()
     assert ": lr=0.01 model=b" in job.err
     assert "gpusched: 4 jobs, " in job.err and "minimize" not in job.err
-    assert (lab.path / "all-ended").read_text() == "[0, 1, 2, 3] ['a', 'a', 'b', 'b']"
+    assert (lab.path / "all-ended").read_text() == "[0, 1, 2, 3] ['a', 'b', 'a', 'b']"
     folders = [app.sweep_dir / str(number) for number in range(4)]
     pids, held = zip(*(json.loads((f / "seen").read_text()) for f in folders), strict=True)
     assert len(set(pids)) == 4 and sorted(held) == sorted([gpu.uuid] for gpu in gpus)
