@@ -43,6 +43,8 @@ class ExpressionReader(ABC):
     ) -> None:
         self.found: dict[Access, None] = {}
         self.visited: set[int] = set()
+        self.called_unseen: list[FunctionType] = []  # by functions whose source is not read
+        self.statements = 0  # how many have been read
         self.shuffles: set[tuple[str, int]] = set()  # the sites of statements that do
         self.assigned: set[Path] = set()
         self.context = Context()
@@ -80,13 +82,16 @@ class ExpressionReader(ABC):
     def _escape(self, paths: Paths) -> None:
         """The values go where they cannot be followed. Code among them may be called there."""
         self._note(paths, self._reading)
-        for path in paths:
-            value = value_at(self._snapshot, path)
-            bases = value.__mro__ if isinstance(value, type) else ()
-            methods = [each for base in bases for each in vars(base).values()]
-            for function in filter(kinds.is_users_function, [value, *methods]):
-                with self._uncertain():
-                    self.enter(function, None, {})
+        for function in (each for path in paths for each in self._code_at(path)):
+            with self._uncertain():
+                self.enter(function, None, {})
+
+    def _code_at(self, path: Path) -> list[FunctionType]:
+        """The user's function there, or the methods of the class there."""
+        value = value_at(self._snapshot, path)
+        bases = filter(kinds.is_users, value.__mro__) if isinstance(value, type) else ()
+        methods = [each for base in bases for each in vars(base).values()]
+        return [*filter(kinds.is_users_function, [value, *methods])]
 
     def _step(self, paths: Paths, step: Step) -> Paths:
         found = set()
@@ -287,12 +292,7 @@ class ExpressionReader(ABC):
         node, context = self._source_of(function.__code__), self.context
         if node is None or self._depth > _DEEPEST:
             self._note(Scope.variables_in([*(args or ()), *keywords.values()]), Use.READ)
-            if id(function) not in self._opaque:
-                self._opaque.add(id(function))
-                with self._uncertain(record=None, fill=None):
-                    self.assigned, reading, self._reading = set(), self._reading, Use.READ
-                    self._escape(Scope(self._snapshot, function, ast.Pass()).named_in_code())
-                    self._reading = reading
+            self._read_unseen(function)
             return
         given = tuple(args or ()), tuple(keywords.items()), frozenset(self.assigned)
         if (key := (id(function), given, context)) in self._entered:
@@ -321,6 +321,15 @@ class ExpressionReader(ABC):
         self._entered[key] = frozenset(self.assigned)
         (self._scope, self._site, self._reading), self.context = before, context
         self._depth -= 1
+
+    def _read_unseen(self, function: FunctionType) -> None:
+        """Notes all that a function names as read, at any moment."""
+        if id(function) not in self._opaque:
+            self._opaque.add(id(function))
+            self.visited.add(id(function))
+            for path in Scope(self._snapshot, function, ast.Pass()).named_in_code():
+                self.found[Access(path, Use.READ, self._site, Context())] = None
+                self.called_unseen += self._code_at(path)
 
     # ---- assignments ----
 

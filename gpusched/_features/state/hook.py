@@ -185,7 +185,7 @@ class VariablesHook(Hook):
         if any(self._callbacks.may_see(each, number) for each in own):
             self._seen_by_callbacks.add(number)
         is_ordered = exclusive or any(each.is_exact or each.form == "cached" for each in own)
-        self._in_order |= bool(exclusive)
+        self._in_order |= any(each.form == "exclusive" for each in exclusive)
         if is_ordered or self._is_in_order(number) or number in self._seen_by_callbacks:
             await isolation.turn(number)
 
@@ -287,6 +287,7 @@ class VariablesHook(Hook):
                 self._serialize(delta)
             if delta.form in EXCLUSIVE:
                 self._changed_by[delta.label] = len(self._log.entries) - 1
+                self._in_order |= delta.form == "exclusive"
             for number in [*self._starts] if delta.form == "exclusive" else ():
                 if number != entry.number:  # It has started from a value that no longer holds.
                     self._discard(number, Finding.STALE, delta)

@@ -7,7 +7,8 @@ trials conflict, so an unknown spelling costs speed, and never gives a wrong val
 import ast
 import re
 from collections.abc import Sequence
-from types import FunctionType
+from contextlib import suppress
+from types import CodeType, FunctionType
 from typing import Any
 
 from gpusched._features.state import syntax
@@ -25,8 +26,9 @@ from gpusched._features.state.scope import Paths, Scope
 from gpusched._features.state.syntax import text
 from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM
 from gpusched._worker.objects.snapshot import Snapshot
-from gpusched._worker.objects.sources import Sources
+from gpusched._worker.objects.sources import Function, Sources
 
+_MOST_STATEMENTS = 10_000  # about two seconds' work
 Call = tuple[object, list[Paths]]  # what is called, and its arguments
 
 
@@ -34,9 +36,17 @@ def read_accesses(
     snapshot: Snapshot, sources: Sources, called: Sequence[Call], functions: Sequence[FunctionType]
 ) -> Accesses:
     """`functions` are those within reach, which libraries may call at any time."""
-    try:
-        reader = _read_all(_Reader(snapshot, sources.function_of), called, functions)
-    except Exception:  # Without source, all that the functions name counts as read.
+    first_file = functions[0].__code__.co_filename if functions else None
+
+    def in_first_file(code: CodeType) -> Function | None:
+        return sources.function_of(code) if code.co_filename == first_file else None
+
+    # Without its source, all that a function names counts as read.
+    for source_of in (sources.function_of, in_first_file):
+        with suppress(Exception):
+            reader = _read_all(_Reader(snapshot, source_of), called, functions)
+            break
+    else:
         reader = _read_all(_Reader(snapshot, lambda code: None), called, functions)
     return Accesses(snapshot, reader.found, reader.shuffles)
 
@@ -51,6 +61,9 @@ def _read_all(
         if id(function) not in reader.visited:
             reader.assigned, reader.context = set(), Context()
             reader.enter(function, None, {})
+    while reader.called_unseen:
+        reader.assigned, reader.context = set(), Context()
+        reader.enter(reader.called_unseen.pop(), None, {})
     return reader
 
 
@@ -67,6 +80,9 @@ class _Reader(ExpressionReader):
         self.context = self.context._replace(fill=before.fill)
 
     def _statement(self, node: ast.stmt) -> None:
+        self.statements += 1
+        if self.statements > _MOST_STATEMENTS:
+            raise OverflowError("the project is too large to be read")
         self._site = self._scope.function.__code__.co_filename, node.lineno
         if isinstance(node, ast.Assign | ast.Expr) and self._scope.shuffles(node):
             self.shuffles.add(self._site)
@@ -189,6 +205,10 @@ class _Reader(ExpressionReader):
     def _fill_for(self, test: ast.expr, block: list[ast.stmt], when: bool) -> Fill | None:
         """If the block, which runs when the test has that result, fills what the test looks for."""
         if not (found := syntax.missing_test(test)) or found[1] != when:
+            return None
+        if self._scope.is_local(root := syntax.root_name(found[0])) and not self._scope.lookup(
+            root
+        ):
             return None
         name = text(found[0])
         if not any(

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from gpusched._worker.objects.sources import Function
 
@@ -21,12 +22,14 @@ _SHOWS = re.compile(r"p?print|debug|info|warning|error|set_description|set_postf
 text = ast.unparse
 
 
-def own_nodes(function: ast.AST) -> Iterator[ast.AST]:
-    """Without those of the functions, classes and comprehensions inside it."""
+@lru_cache(2**16)
+def own_nodes(function: ast.AST) -> list[ast.AST]:
+    """Lists its nodes, without those of the functions, classes and comprehensions inside it."""
+    nodes = []
     for node in ast.iter_child_nodes(function):
-        yield node
-        if not isinstance(node, Function | ast.ClassDef) and not hasattr(node, "generators"):
-            yield from own_nodes(node)
+        is_scope = isinstance(node, Function | ast.ClassDef) or hasattr(node, "generators")
+        nodes += [node] if is_scope else [node, *own_nodes(node)]
+    return nodes
 
 
 def local_names(function: ast.AST) -> set[str]:

@@ -119,8 +119,11 @@ def _is_own(module: str) -> bool:
     return is_own(module) and module.partition(".")[0] not in _FRAMEWORKS
 
 
+_is_library_file = cache(is_library_file)
+
+
 def is_users_function(value: object) -> bool:
-    return type(value) is FunctionType and not is_library_file(value.__code__.co_filename)
+    return type(value) is FunctionType and not _is_library_file(value.__code__.co_filename)
 
 
 @cache

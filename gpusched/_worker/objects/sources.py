@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -49,6 +50,7 @@ def _plain_names(code: CodeType) -> Iterator[str]:
     return (name for name in code.co_names if name.isidentifier() and "__" not in name)
 
 
+@lru_cache(2**12)
 def _names_in(node: ast.AST) -> set[str]:
     names = set()
     for each in ast.walk(node):
