@@ -464,15 +464,17 @@ def test_evidence_decides_between_the_last_writer_and_the_record_holder():
 
 
 def test_only_a_librarys_own_place_is_exempt():
-    cover = Exemptions([], "/work", {"XDG_CACHE_HOME": "/c", "TRITON_CACHE_DIR": "/work"}).cover
-    assert cover("/c/huggingface/hub/x") and cover("/work/__pycache__/a.cpython-311.pyc.1234")
-    assert cover(os.path.expanduser("~/.triton/cache/x")) and cover("/work/wandb/latest-run")
+    cover = Exemptions(
+        [], "/project", {"XDG_CACHE_HOME": "/c", "TRITON_CACHE_DIR": "/project"}
+    ).cover
+    assert cover("/c/huggingface/hub/x") and cover("/project/__pycache__/a.cpython-311.pyc.1234")
+    assert cover(os.path.expanduser("~/.triton/cache/x")) and cover("/project/wandb/latest-run")
     assert cover("/dev/char/195:255")
     for path in (
         "/dev/shm/best.pt",
         "/c/mine/best.pt",
-        "/work/cache/best.pt",
-        "/work/.hidden/x",
-        "/work/wandb/best.pt",
+        "/project/cache/best.pt",
+        "/project/.hidden/x",
+        "/project/wandb/best.pt",
     ):
         assert not cover(path), path
