@@ -126,6 +126,8 @@ def _library_state() -> Iterator[tuple[str, Step]]:
         plots = {n: v for n, v in dict.items(matplotlib.rcParams) if n != "backend"}
         yield "Matplotlib's settings", (restore, ("matplotlib", "rcParams", plots))
     if (flags := sys.modules.get("absl.flags")) and flags.FLAGS.is_parsed():
+        if (app := sys.modules.get("absl.app")) and "helpfull" in flags.FLAGS:
+            yield "absl's own flags", (app.define_help_flags, ())  # as app.run has defined them
         for name, value in flags.FLAGS.flag_values_dict().items():
             yield f"the flag --{name}", (_absl_flag, (name, value))
     if hydra := sys.modules.get("hydra.core.hydra_config"):
