@@ -249,6 +249,7 @@ def test_a_library_script_is_repeated_at_the_call_of_its_best_trial_on_the_gpus(
         study, seen = optuna.create_study(), []
         for epochs in (1, 100, 10):
             def objective(trial):
+                assert epochs != 100 or seen == [1]  # a repeat has the earlier call's changes too
                 seen.append(epochs)
                 assert len(gpusched.current().gpus) == 1
                 return trial.suggest_float("x", 0, 1) - epochs
@@ -259,8 +260,7 @@ def test_a_library_script_is_repeated_at_the_call_of_its_best_trial_on_the_gpus(
     job = lab.cli("confirm", "--seeds", 1, "--json")
     result = json.loads(job.out)
     assert [row["mean"] for row in result["ranking"]] == [x - 100 for x in sorted(xs(result))]
-    assert "trained for 100" not in job.err and "in another call" in result["notes"][1]
-    assert "without those changes" in result["notes"][0]
+    assert "trained for 100" not in job.err and "in another call" in result["notes"][0]
 
 
 @pytest.mark.slow
