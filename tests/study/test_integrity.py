@@ -29,9 +29,10 @@ def test_a_change_that_optuna_refuses_is_refused_once_and_costs_no_trial(lab):
     lab.run(source, "--cpu-slots", 2, "--trials", 2)
     for old, new in [("2)", "2, log=True)"), ("0, 1", "0, 1, 2"), ("_float", "_int")]:
         lab.write(source.replace(old, new))
-        assert "give the parameter a new name" in lab.cli("resume", "--trials", 8, status=1).err
+        refused = lab.cli("resume", "--trials", 8, "--accept-changes", status=1)
+        assert "give the parameter a new name" in refused.err
     lab.write(source.replace("1, 2", "1, 3") + "\n")
-    lab.cli("resume")
+    lab.cli("resume", "--accept-changes")
     complete = [t for t in lab.study().trials if t.state.name == "COMPLETE"]
     assert [t.value for t in complete] == [t.params["x"] + t.params["c"] for t in complete]
     assert len(complete) == 8
