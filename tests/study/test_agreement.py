@@ -91,7 +91,9 @@ def check_views(lab, expected):
     write_report(folder, None)
     page = (lab.folder / "report.html").read_text()
     data = json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', page)[1])
-    assert from_table(data["columns"], data["rows"]) == expected
+    states = {"failed": "FAIL", "interrupted": "FAIL"}  # the page has words of its own
+    listed = from_table(data["columns"], data["rows"])
+    assert [(states.get(word, word.upper()), *rest) for word, *rest in listed] == expected
     text = "\n".join(all_lines(run, folder, run_state(run, False)))
     for number in run.trials:
         state, values, params = expected[number]
