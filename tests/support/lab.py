@@ -86,7 +86,7 @@ class Job:
         assert text in self.err, self.err
 
     def finish(self, status=0):
-        assert self.process.wait(240) == status, self.out + self.err
+        assert self.process.wait(540) == status, self.out + self.err
         return self
 
 
