@@ -1,6 +1,7 @@
 """Optuna's features keep their meaning on the pool."""
 
 import itertools
+import operator
 import pickle
 import tempfile
 import time
@@ -87,7 +88,11 @@ def compare_with_plain_optuna(sampler, pruner, space):
         total = root + trial.suggest_float("shared", 0, 1, step=0.5)
         for index, (kind, *args, options) in enumerate(space[root]):
             if sampler != "bruteforce" or kind != "float" or "step" in options:
-                total += getattr(trial, f"suggest_{kind}")(f"p{root}{index}", *args, **options)
+                # With getattr, all of this module would be sent, and Hypothesis's part cannot be.
+                suggest = operator.methodcaller(
+                    f"suggest_{kind}", f"p{root}{index}", *args, **options
+                )
+                total += suggest(trial)
         for step in range(4):
             trial.report(total + step * (total % 1 - 0.5), step)
             if trial.should_prune():
