@@ -297,4 +297,4 @@ def test_resume_does_not_adopt_a_run_that_had_other_arguments(lab):
     print(study.best_value, len(study.trials))
     """
     assert [lab.python(source, n).out for n in (1, 2, 1)] == ["1.0 1\n", "2.0 1\n", "1.0 1\n"]
-    assert len(list(lab.path.glob("gpusched-runs/*/"))) == 2
+    assert len(list(lab.path.glob("gpusched-runs/*/events.jsonl"))) == 2

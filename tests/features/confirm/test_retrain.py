@@ -44,6 +44,7 @@ def users_files(lab):
     return {path.name: path.read_bytes() for path in lab.path.iterdir() if path.is_file()}
 
 
+@pytest.mark.slow
 def test_it_trains_the_best_or_the_confirmed_winner_and_changes_nothing(lab):
     lab.run(SCRIPT, "--cpu-slots", 1, "--", "--epochs", 3)
     before = users_files(lab)

@@ -136,7 +136,7 @@ def test_an_order_never_goes_to_a_guessed_run(lab):
     jobs = [begin(lab, "--cpu-slots", 1, "--trials", 1, running=1) for _ in range(2)]
     wait_for(lambda: len(list(lab.path.glob("gpusched-runs/*/trials/0"))) == 2)
     assert "Several runs are live" in lab.cli("control", "stop", status=2).err
-    stopped, other = lab.path.glob("gpusched-runs/*/")
+    stopped, other = (each.parent for each in lab.path.glob("gpusched-runs/*/events.jsonl"))
     lab.cli("control", "stop", stopped)
     wait_for(lambda: lab.trials(stopped)[0]["cause"] == "interrupted")
     release(lab, "all")

@@ -247,7 +247,7 @@ def generated_script(seed, cases, most_statements):
 @pytest.mark.parametrize(
     ("method", "slots", "seed", "cases", "most_statements"),
     [
-        ("fork", 1, 0, 4, 9),
+        pytest.param("fork", 1, 0, 4, 9, marks=pytest.mark.slow),
         ("fork", 3, 100, 8, 2),
         pytest.param("fork", 1, 200, 16, 9, marks=pytest.mark.slow),
         pytest.param("fork", 3, 300, 40, 1, marks=pytest.mark.slow),

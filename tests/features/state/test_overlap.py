@@ -303,6 +303,7 @@ def cases_that_took_turns(lab, cases, *options):
     return [name for name in cases for line in notices if f"({name}.py" in line]
 
 
+@pytest.mark.slow
 def test_what_can_be_merged_stays_parallel(lab):
     assert cases_that_took_turns(lab, PARALLEL) == []
 
