@@ -45,6 +45,9 @@ class View(msgspec.Struct, frozen=True):
         return is_earlier and (delta.is_read or delta.label in self.also_read)
 
 
+_decode_view = msgspec.json.Decoder(View).decode
+
+
 class Variables:
     """The objective's variables in one process."""
 
@@ -78,9 +81,10 @@ class VariablesExtension:
 
     def advance(self, environment: dict[str, str]) -> None:
         """Makes the settled changes in a supervisor, so that not each of its trials has to."""
-        view = msgspec.json.decode(environment.get(VIEW, "null"), type=View | None)
-        if view and view.size and self._variables:
-            self._replay_for(view, self._variables).catch_up(
+        view = _decode_view(environment[VIEW]) if VIEW in environment else None
+        replay = view and self._variables and self._replay_for(view, self._variables)
+        if view and replay and view.size:
+            replay.catch_up(
                 lambda entry, delta: entry.order < view.lowest_open and view.has(entry, delta),
                 plain_only=True,
             )
@@ -96,7 +100,7 @@ class VariablesExtension:
         if VIEW not in os.environ or (given := assignment()) is None:  # a replay of one trial
             yield
             return
-        view, pid = msgspec.json.decode(os.environ[VIEW], type=View), os.getpid()
+        view, pid = _decode_view(os.environ[VIEW]), os.getpid()
         variables = self._variables or Variables(
             self._objective, Snapshot.of(self._objective, trial.study), self._sources
         )
@@ -128,6 +132,8 @@ class VariablesExtension:
             matches = variables.accesses.concerning(value, None, number)
             return any(each.access.use in READS for each in matches)
 
+        if not (self._for_gpu or gpu_values.stand_ins()):
+            return
         gpu_values.note_tensors(self._for_gpu)
         gpu_values.move_to_gpu([*filter(is_read, self._for_gpu)])
         for stand_in in filter(is_read, gpu_values.stand_ins()):
@@ -181,7 +187,7 @@ def _watch_imports(snapshot: Snapshot) -> None:
 
 def catch_up_in_rank(objective: object, study: optuna.Study) -> None:
     """Gives a rank that has run the script again the same values as rank 0 has."""
-    view = msgspec.json.decode(os.environ[VIEW], type=View)
+    view = _decode_view(os.environ[VIEW])
     replay = Replay(Snapshot.of(objective, study), ChangeLog(Path(view.folder)))
     replay.log.read(view.size)
     replay.catch_up(view.has)
