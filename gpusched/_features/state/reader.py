@@ -84,7 +84,7 @@ class _Reader(ExpressionReader):
         if self.statements > _MOST_STATEMENTS:
             raise OverflowError("the project is too large to be read")
         self._site = self._scope.function.__code__.co_filename, node.lineno
-        if isinstance(node, ast.Assign | ast.Expr) and self._scope.shuffles(node):
+        if isinstance(node, ast.Assign | ast.Expr | ast.For) and self._scope.shuffles(node):
             self.shuffles.add(self._site)
         match node:
             case ast.Expr(ast.Call() as call):

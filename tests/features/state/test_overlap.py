@@ -122,6 +122,11 @@ PARALLEL = {
         "random.shuffle(items); np.random.shuffle(data)",
         "sorted(items), sorted(data.tolist())",
     ),
+    "shuffles_in_a_loop": (
+        "folds = [np.arange(20), np.arange(30)]",
+        "for fold in folds:\n    np.random.shuffle(fold)",
+        "[sorted(fold.tolist()) for fold in folds]",
+    ),
     "cache": (
         "cache = {}",
         "if q % 2 not in cache:\n    cache[q % 2] = [q % 2] * 3\nq += sum(cache[q % 2])",
