@@ -111,7 +111,7 @@ def _flush(files: list[Any]) -> None:
     flush_c_streams(None)
 
 
-def _finish_background_writes() -> None:
+def finish_background_writes() -> None:
     """Lets daemon threads, such as a TensorBoard writer's, work off their queues.
 
     Under plain Python they would go on doing so while the next trial runs.
@@ -206,7 +206,7 @@ class InheritedState:
         """What the interpreter does on exit, without the cost of tearing modules down."""
         with suppress(BaseException):
             threading._shutdown()  # type: ignore[attr-defined]
-        _finish_background_writes()
+        finish_background_writes()
         atexit._run_exitfuncs()
         if children := sys.modules.get("multiprocessing.util"):
             with suppress(BaseException):

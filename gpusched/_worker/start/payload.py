@@ -20,7 +20,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from gpusched._worker.objective import Work
-from gpusched._worker.start.forking import InheritedState
+from gpusched._worker.start.forking import InheritedState, finish_background_writes
 from gpusched._worker.start.template import Template
 from gpusched._worker.trial import run_trial, unbuffer_native_output
 
@@ -105,6 +105,7 @@ def main() -> None:
     unbuffer_native_output()
     if role == "trial":
         run_trial(payload.load, descriptor)
+        finish_background_writes()
         return
     attempt: Callable[[int], None] = partial(run_trial, payload.load)
     if role == "spawn":

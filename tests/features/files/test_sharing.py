@@ -314,7 +314,6 @@ def test_a_trial_that_builds_on_a_file_runs_after_the_others(lab):
     def folder_made_anew(trial):
         together(trial)
         shutil.rmtree("out")
-        together(trial, "removed")
         os.mkdir("out"), Path(f"out/{trial.number}").touch()
         return len(os.listdir("out"))
 

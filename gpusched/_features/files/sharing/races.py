@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from gpusched._features.files import trees
 from gpusched._features.files.sharing.appends import Appends, is_open_for_writing
-from gpusched._features.files.sharing.writes import Write, WriteLog, Writer
+from gpusched._features.files.sharing.writes import REMOVALS, Write, WriteLog, Writer
 from gpusched._tracing.syscalls import Effect
 
 _EXISTS, _MISSING = os.strerror(errno.EEXIST), os.strerror(errno.ENOENT)
@@ -25,6 +25,10 @@ def lost_race(
 
     `error`: what the attempt said as it failed.
     """
+    for other in filter(trial.overlaps, log.all_writers() if _MISSING in error else ()):
+        for path, write in [*other.writes.items()]:
+            if f"{os.path.basename(path)}'" in error and not write.effects.isdisjoint(REMOVALS):
+                return path, other
     for path, maker, write in _made_by_others(trial, log):
         if path in trial.claimed or path in trial.writes:
             is_too_late = _EXISTS in error or appends.repeats_header(trial, path)
