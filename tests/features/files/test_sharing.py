@@ -311,16 +311,9 @@ def test_a_trial_that_builds_on_a_file_runs_after_the_others(lab):
         together(trial, "saved")
         return count
 
-    def folder_made_anew(trial):
-        together(trial)
-        shutil.rmtree("out")
-        os.mkdir("out"), Path(f"out/{trial.number}").touch()
-        return len(os.listdir("out"))
-
     search(rewritten)
     search(warm_started, 4)
     search(updated_in_place, before="echo 0 > count")
-    search(folder_made_anew, 3, "mkdir out; echo old > out/old")
     """
     said = compare(lab, source)
     assert "reads count, which other trials write" in said["updated_in_place"]

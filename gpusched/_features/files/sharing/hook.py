@@ -160,10 +160,14 @@ class SharedFiles(Hook):
         self, trial: WatchedTrial, attempt: Attempt, outcome: Outcome
     ) -> None:
         watch, transactions = self._watch, self._isolation.transactions
-        if trial.is_alone or not watch.log.all_writers():
+        if trial.is_alone or not (watch.log.all_writers() or watch.roots.paths):
             return
         error = outcome.message + attempt.ended.output_tail if outcome.cause else ""
         found = await self._disk_thread.call(lost_race, trial, error, watch.log, watch.appends)
+        # Those that it raced with may have been discarded and undone by now.
+        shared = set(watch.roots.paths).difference(trial.workspace.roots if trial.workspace else ())
+        named = ((root, None) for root in sorted(shared) if os.path.basename(root) in error)
+        found = found or next(named, None)
         if found is None or (trial.number, found[0]) in self._lost_races:
             return
         path, maker = found
