@@ -10,7 +10,7 @@ from hypothesis import settings
 from lab import ROOT, START_METHODS, Lab
 from postgres_server import Postgres, find_pg_ctl
 
-from gpusched._api.features import current_allocation
+from gpusched._devices.allocation import current_allocation
 from gpusched._devices.discovery import discover
 from gpusched._devices.probe import Probe
 from gpusched._model.errors import SetupError

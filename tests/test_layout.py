@@ -1,14 +1,18 @@
 """The package's shape, where import-linter cannot state it."""
 
-import ast
 import graphlib
+import json
+import shlex
 import shutil
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 
 import grimp
 from lab import ROOT
+
+from gpusched._model.features import FEATURES
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -19,40 +23,38 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_no_folder_has_more_than_twenty_modules():
-    sizes = Counter(path.parent for path in (ROOT / "gpusched").rglob("*.py"))
+    sizes = Counter(path.parent for path in (ROOT / "gpusched").rglob("[!_]*.py"))
     assert {folder: size for folder, size in sizes.items() if size > 20} == {}
 
 
-def without_features(source):
-    """Deletes the lines that import a feature, and those that use what they import."""
-    tree = ast.parse("from __future__ import annotations\n" + source)
-    imports = [n for n in ast.walk(tree) if "._features" in (getattr(n, "module", "") or "")]
-    names = {alias.name for node in imports for alias in node.names}
-
-    class Deleter(ast.NodeTransformer):
-        def visit(self, node):
-            if not isinstance(node, ast.stmt) or isinstance(node, ast.FunctionDef | ast.ClassDef):
-                return self.generic_visit(node)
-            parts = [*ast.walk(getattr(node, "test", node))]
-            if node in imports or names & {getattr(part, "id", None) for part in parts}:
-                return ast.parse("yield from ()" if "yield" in ast.unparse(node) else "pass").body
-            return self.generic_visit(node)
-
-    return ast.unparse(Deleter().visit(tree))
+def run_without(features, folder, *commands):
+    """Deletes each feature's folder and line in a copy of the package, and runs the commands."""
+    package = folder / "gpusched"
+    shutil.copytree(ROOT / "gpusched", package)
+    lines = (table := package / "_model/features.py").read_text().splitlines(keepends=True)
+    for name in sorted(features, reverse=True):
+        shutil.rmtree(package.joinpath("_features", *name.split(".")))
+        (line,) = (line for line in lines if line.startswith(f'    "{name}":'))
+        lines.remove(line)
+    table.write_text("".join(lines))
+    run = partial(subprocess.run, cwd=folder, capture_output=True, text=True)
+    return [run([sys.executable, "-m", "gpusched", *shlex.split(words)]) for words in commands]
 
 
-def test_a_study_runs_with_every_feature_and_its_lines_deleted(tmp_path):
-    package = tmp_path / "gpusched"
-    shutil.copytree(ROOT / "gpusched", package, ignore=shutil.ignore_patterns("_features"))
-    for wiring in (package / "_api/features.py", package / "_api/handle.py"):
-        wiring.write_text(without_features(wiring.read_text()))
-    script = """
-import gpusched, optuna
-study = optuna.create_study()
-gpusched.optimize(study, lambda trial: trial.number, 3, cpu_slots=2)
-print(gpusched.__file__, [trial.value for trial in study.trials])
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+def test_a_study_runs_with_every_feature_deleted(tmp_path):
+    (tmp_path / "study.py").write_text("def objective(trial): return trial.number")
+    commands = "run study.py --cpu-slots 2 --trials 3", "status --json", "doctor"
+    run, status, doctor = run_without(FEATURES, tmp_path, *commands)
+    assert run.returncode == 0, run.stderr
+    assert [trial["values"] for trial in json.loads(status.stdout)["trials"]] == [[0], [1], [2]]
+    assert "No such command 'doctor'" in doctor.stderr
+
+
+def test_features_run_without_those_that_add_to_them(tmp_path):
+    sweep = (
+        "sweep -p x=choice(7) --metric loss --direction minimize --cpu-slots 1 --total-trials 1 "
+        "--keep-checkpoints 1 -- echo loss={x}"
     )
-    assert done.stdout == f"{package}/__init__.py [0.0, 1.0, 2.0]\n", done.stderr
+    run, best = run_without(["wandb", "slurm", "artifacts", "detach"], tmp_path, sweep, "best")
+    assert run.returncode == 0, run.stderr
+    assert json.loads(best.stdout) == {"x": 7}

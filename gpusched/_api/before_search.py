@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
-from gpusched._api.features import current_allocation
+from gpusched._devices.allocation import current_allocation
 from gpusched._devices.discovery import discover, within_mask
 from gpusched._devices.probe import Probe
 from gpusched._engine.memory_growth import GROWTH_NAMES, script_growth, without_preallocation

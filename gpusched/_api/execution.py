@@ -13,16 +13,10 @@ import anyio
 
 from gpusched._api import budget
 from gpusched._api.before_search import leaving_script
-from gpusched._api.features import (
-    current_allocation,
-    hooks_for,
-    open_artifacts,
-    prepared_for,
-    restore_variables,
-)
 from gpusched._api.history import CallPosition, locate_call
 from gpusched._api.search import Search
 from gpusched._api.session import PendingStop, Session
+from gpusched._devices.allocation import current_allocation
 from gpusched._devices.discovery import Devices, discover
 from gpusched._devices.probe import Probe
 from gpusched._engine.ending import Ending, failed_because
@@ -30,8 +24,10 @@ from gpusched._engine.environment import Environments
 from gpusched._engine.isolation import Isolation
 from gpusched._engine.mailbox import Mailbox, SerialThread
 from gpusched._engine.pool import Pool
+from gpusched._engine.protocols import Hook
 from gpusched._engine.scheduler import Scheduler
 from gpusched._model import events as ev
+from gpusched._model import features
 from gpusched._model.errors import GpuschedError, RunFailed, SetupError, one_line
 from gpusched._model.outcome import STOP_SIGNALS
 from gpusched._model.settings import MAX_SLOTS, Settings
@@ -42,10 +38,12 @@ from gpusched._record.recorder import Recorder
 from gpusched._record.trial_summary import UNFINISHED_CAUSES
 from gpusched._study import compat, system_attrs
 from gpusched._study.factory import directions_of
+from gpusched._study.nodes.takeover import Takeover
 from gpusched._study.parts import Parts
 from gpusched._study.sampling.exhaustive import grid_size
 from gpusched._study.source import StudySource
-from gpusched._study.storage.proxy import StorageProxy, storage_label
+from gpusched._study.storage.proxy import StorageProxy, is_in_memory, storage_label
+from gpusched._study.study_best import BestWatcher
 from gpusched._views.live import open_views
 from gpusched._worker.frameworks import cpu_only_builds, cpu_only_warning
 from gpusched._worker.seeds import run_seeds
@@ -91,7 +89,8 @@ class Execution:
             self.study, self._state, self._summary, self._settings, self._session.is_command
         )
         if self.position.earlier:
-            restore_variables(self._search, self.folder, self.position.call, self.position.is_done)
+            call, is_done = self.position.call, self.position.is_done
+            features.call_all("plugin", "restore_call", self._search, self.folder, call, is_done)
         if self.position.is_done:
             self._state.next_call = self.position.call + 1
             return
@@ -100,12 +99,12 @@ class Execution:
         self._settings = self._search.settings = self._with_recorded_budget(self.position)
         earlier = self.position.earlier
         self._seeds = earlier.started.seeds if earlier else run_seeds(self._settings.seed)
-        prepared = prepared_for(self._search, self.folder)
-        self._hook_makers = [*filter(None, map(keep.enter_context, prepared))]
+        prepared = (p(self._search, self.folder) for p in features.provided("plugin", "prepare"))
+        self._hook_makers = [*filter(None, map(keep.enter_context, filter(None, prepared)))]
         self._origin = keep.enter_context(
             closing(Origin(self._search.work, self._settings.start_method))
         )
-        self._artifacts = open_artifacts(self._settings)
+        self._hook_makers += features.call_all("plugin", "connect", self._settings)
         self.mailbox = keep.enter_context(closing(Mailbox()))
         self.study_thread = SerialThread(self.mailbox)
         self._nvml_thread = keep.enter_context(closing(SerialThread(self.mailbox)))
@@ -184,8 +183,7 @@ class Execution:
             settings, recorder, pool, launcher, source, *threads, isolation, environments
         )
         parts = Parts(settings, recorder, pool, self.study, source, *threads, isolation, scheduler)
-        scheduler.hooks += [make(parts) for make in self._hook_makers]
-        scheduler.hooks += hooks_for(parts, self._artifacts)
+        scheduler.hooks += self._hooks(parts)
         scheduler.failures_in_a_row = self._state.failures_in_a_row
         self.ending, spent = scheduler.ending, ""
         on_start()
@@ -212,6 +210,13 @@ class Execution:
                 await hook.after_run()
             await self.study_thread.call(source.end)
             self._record_end(recorder, scheduler, self.source.size, spent)
+
+    def _hooks(self, parts: Parts) -> list[Hook]:
+        hooks = [make(parts) for make in self._hook_makers]
+        hooks.append(BestWatcher(self.study, parts.recorder, self.study_thread))
+        if not is_in_memory(compat.storage_of(self.study)):
+            hooks.append(Takeover(parts.recorder, parts.source.predecessors, parts.open_packed))
+        return hooks + features.call_all("plugin", "make_hook", parts)
 
     def _why_none_started(self) -> str:
         """Explains that the budget was spent from the beginning, or returns nothing."""

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from gpusched._api.driving import raise_ending, serve_study
 from gpusched._api.execution import Execution
-from gpusched._features.control import orders
-from gpusched._features.control.client import give_order
+from gpusched._model import features, orders
 from gpusched._model.errors import SetupError
 from gpusched._model.interpreter import in_notebook
 
@@ -105,7 +104,7 @@ class Run:
     def _order(self, order: orders.Order) -> None:
         if self._execution is None or self.done:  # a later run may have the same folder
             raise SetupError("The run has ended, so it takes no orders.")
-        give_order(self._execution.folder, order)
+        features.call_all("plugin", "give_order", self._execution.folder, order)
 
     def _repr_html_(self) -> str | None:
         from gpusched._views.notebook.display import snapshot

@@ -8,32 +8,8 @@ import typer
 
 from gpusched._cli import inspecting, running
 from gpusched._cli.help import GroupedCommands, common_options
-from gpusched._features.commands.cli import single_job
-from gpusched._features.control.cli import Request, control
-from gpusched._features.control.orders import AddJob
-from gpusched._features.doctor import cli as doctor
+from gpusched._model import features
 from gpusched._model.errors import GpuschedError, SetupError, require_linux
-
-
-def _deliver(request: Request) -> None:
-    from gpusched._features.control.client import give_order, live_folder
-    from gpusched._views.console import say
-
-    if isinstance(request.order, AddJob):
-        request = request._replace(order=AddJob(single_job(request.order.command)))
-    folder = live_folder(request.folder)
-    if folder.is_shared:
-        from gpusched._features.control.nodes import give_to_nodes
-        from gpusched._features.slurm.job_nodes import SlurmJobs
-
-        jobs = SlurmJobs(folder)
-        answers, obeyed = give_to_nodes(folder, request.order, request.words, request.node, jobs)
-        say(answers, sys.stdout if obeyed else sys.stderr)
-        raise typer.Exit(0 if obeyed else 2)
-    if request.node is not None:
-        raise SetupError("This run has one node, so leave --node out.")
-    say([give_order(folder, request.order)], sys.stdout)
-
 
 app = typer.Typer(
     help="Run Optuna studies on this machine's GPUs, one isolated process per trial.",
@@ -45,9 +21,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (running, inspecting, doctor):
-    commands.register(app)
-app.add_typer(control, name="control", result_callback=_deliver)
+running.register(app)
+inspecting.register(app)
+features.call_all("cli", "register", app)
 
 
 def _app_for(names: list[str]) -> typer.Typer:

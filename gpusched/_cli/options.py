@@ -26,7 +26,7 @@ PROJECT = {"project": Option(str, "--project", "DIR", _PROJECT_HELP)}
 
 
 def _parameter(name: str, row: Option) -> inspect.Parameter:
-    option = typer.Option(row.flag, metavar=row.metavar or None, help=row.help)
+    option = typer.Option(*row.flag.split(), metavar=row.metavar or None, help=row.help)
     text = list[str] | None if row.repeatable else str | None
     kind, default = (text, None) if row.metavar else (bool, False)
     return inspect.Parameter(

@@ -1,41 +1,33 @@
-"""The commands that run trials, and which feature runs each kind of program."""
+"""The commands that run trials from a script."""
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import wraps
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from gpusched._cli.help import GroupedHelp
 from gpusched._cli.options import PROJECT, Command, FolderArgument, TrialArgument, with_options
-from gpusched._features.commands.cli import NewParameters, NewSpace, change_space, queue, sweep
-from gpusched._features.confirm.cli import repeating_commands, resume_repeats
-from gpusched._features.slurm.flags import SLURM_OPTIONS
+from gpusched._model import features
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._model.settings import BUDGET, RUN_OPTIONS, STUDY_OPTIONS, Option, split_increments
 
-if TYPE_CHECKING:
-    from gpusched._script.command_session import CommandSession
-
-_DETACH = Option(bool, "--detach", "", "Go on in the background once the run has started well.")
-
 
 def register(app: typer.Typer) -> None:
-    here = RUN_OPTIONS | {"detach": _DETACH}
-    every = here | STUDY_OPTIONS | SLURM_OPTIONS
     for command in (
-        with_options(_starting(run), every),
-        with_options(_starting(sweep), every),
-        with_options(_starting(queue), here, {"n_trials", "total_trials", "prune_on", "seed"}),
-        with_options(resume, here | SLURM_OPTIONS | PROJECT, {"run_dir", "seed"}),
+        starting(run, RUN_OPTIONS | STUDY_OPTIONS),
+        with_options(resume, RUN_OPTIONS | _added_options(resume) | PROJECT, {"run_dir", "seed"}),
         with_options(replay, {name: RUN_OPTIONS[name] for name in ("gpus", "cpu_slots")} | PROJECT),
-        *repeating_commands(_run_program),
     ):
         app.command(cls=GroupedHelp)(command)
-    app.command(hidden=True)(node)
+
+
+def _added_options(command: Callable[..., object]) -> dict[str, Option]:
+    tables = features.call_all("cli", "options_for", command.__name__)
+    return {name: row for table in tables for name, row in table.items()}
 
 
 def run(
@@ -71,8 +63,6 @@ def resume(
     accept_changes: Annotated[
         bool, typer.Option("--accept-changes", help="Go on although the code has been edited.")
     ] = False,
-    parameters: NewParameters = None,
-    space: NewSpace = None,
     *,
     flags: dict[str, Any],
 ) -> None:
@@ -81,18 +71,11 @@ def resume(
     from gpusched._script.resume import find_run, recorded_invocation, root_of
 
     root = root_of(find_run(folder, flags.pop("project", None)))
-    if parameters or space:
-        flags = change_space(root, parameters or (), space, flags)
-    if (first := root.summary().invocation) and first.command in ("confirm", "retrain"):
-        resume_repeats(root, first, flags | {"rerun_failed": rerun_failed}, _run_program)
+    features.call_all("cli", "before_resume", root, flags, rerun_failed)
     flags, more = split_increments(flags)
     extra = {"run_dir": root.path, "resume": True, "rerun_failed": rerun_failed, "more": more}
-    if root.is_shared or "slurm_nodes" in flags:
-        from gpusched._features.slurm.submission import to_resubmit
-
-        typed = to_resubmit(root, flags, more)
-    else:
-        typed = recorded_invocation(root, flags, writes_files=True)
+    typed = features.call_first("cli", "invocation_to_resume", root, flags, more)
+    typed = typed or recorded_invocation(root, flags, writes_files=True)
     if accept_changes:
         extra["accept_changes"] = True
     else:
@@ -116,47 +99,30 @@ def replay(
     found = find_run(folder, flags.pop("project", None))
     number = trial_number(trial, found)
     typed = recorded_invocation(root := root_of(found), flags)
-    Replay(typed, root, found, number, debug).run(_run_program)
+    Replay(typed, root, found, number, debug).run()
 
 
-def node(script: Annotated[str | None, typer.Argument()] = None) -> None:
-    """What a Slurm job script runs, with its job.json on standard input."""
-    from gpusched._features.slurm.job_supervisor import run_job
-
-    sys.exit(run_job(_run_program, was_submitted=script is not None))
-
-
-def _starting(describe: Callable[..., Invocation]) -> Command:
-    """A command with the same arguments, which starts the program that they describe."""
+def starting(
+    describe: Callable[..., Invocation], options: dict[str, Option], without: Collection[str] = ()
+) -> Command:
+    """Makes a command with the arguments of `describe`, which starts the program they describe."""
 
     @wraps(describe)
     def command(**arguments: Any) -> None:
         _start(describe(**arguments), {})
 
-    return command
+    return with_options(command, options | _added_options(describe), without)
 
 
 def _start(typed: Invocation, extra_flags: dict[str, Any]) -> None:
-    detaches = typed.flags.pop("detach", False)  # it holds for this start, not for a resume
-    if SLURM_OPTIONS.keys().isdisjoint(typed.flags):
-        _start_here(typed, extra_flags, detaches)
-    else:
-        from gpusched._features.commands.sweep.run import check_sweep
-        from gpusched._features.slurm.submission import submit_and_follow
-
-        typed.flags.update({"slurm_detach": True} if detaches else {})
-        submit_and_follow(typed, extra_flags, check_sweep)
-
-
-def _start_here(typed: Invocation, extra_flags: dict[str, Any], detaches: bool) -> None:
-    from gpusched._api.features import current_allocation
+    from gpusched._devices.allocation import current_allocation
     from gpusched._script.command_session import CommandSession, run_and_exit
+    from gpusched._script.run import run_program
 
+    features.call_all("cli", "start_elsewhere", typed, extra_flags)
+    on_started = features.call_first("cli", "before_start", typed)
     session = CommandSession(typed, typed.flags | extra_flags)
-    if detaches:
-        from gpusched._features.detach import fork_from_terminal
-
-        session.on_started = fork_from_terminal()
+    session.on_started = on_started or session.on_started
     if root := session.root:
         was_node = session.settings.resume and (root.is_shared or root.lock_host())
         if session.study_flags.storage and (was_node or session.shares_budget):
@@ -165,20 +131,4 @@ def _start_here(typed: Invocation, extra_flags: dict[str, Any], detaches: bool) 
             join(session, root)
         if session.root is root and current_allocation().is_requeued:
             session.resume_if_begun(root)  # Slurm runs a requeued job's script again from its top
-    run_and_exit(lambda: _run_program(typed, session), session)
-
-
-def _run_program(typed: Invocation, session: "CommandSession") -> None:
-    if typed.command == "sweep":
-        from gpusched._features.commands.sweep.run import run_sweep
-        from gpusched._features.wandb.trial import WandbTrial
-
-        run_sweep(typed, session, WandbTrial)
-    elif typed.command == "queue":
-        from gpusched._features.commands.queue.run import run_queue
-
-        run_queue(typed, session)
-    else:
-        from gpusched._script.run import run_script
-
-        run_script(typed, session)
+    run_and_exit(lambda: run_program(typed, session), session)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 
+from gpusched._model import features
 from gpusched._model.assignment import MASK
 from gpusched._model.devices import Gpu
 
@@ -32,3 +33,7 @@ class Allocation:
 
     def hide_tasks_until(self, is_over: Callable[[], bool]) -> None:
         """Keep a script's libraries from taking the job's tasks for the ranks of a trial."""
+
+
+def current_allocation() -> Allocation:
+    return features.call_first("plugin", "find_allocation") or Allocation()

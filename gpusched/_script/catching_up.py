@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpusched._api.features import has_files_to_upload
+from gpusched._model import features
 from gpusched._record import script_state
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import CallSummary, RunSummary
@@ -28,7 +28,8 @@ def begin_resume(session: CommandSession, root: RunFolder) -> None:
     if reason := _why_nothing_is_left(session, root):
         first = session.recorded_runs[0].invocation
         kept = first and first.flags.get("keep_checkpoints")
-        if session.flags.get("keep_checkpoints") == kept and not has_files_to_upload(root):
+        has_work = any(features.call_all("plugin", "has_work_left", root))
+        if session.flags.get("keep_checkpoints") == kept and not has_work:
             say([reason])
             raise ProgramOver(0)
         session.on_call = end_after_last_call  # only an `optimize` call thins out and uploads

@@ -9,9 +9,9 @@ from contextlib import closing
 from functools import cached_property
 from typing import Any, NoReturn
 
-from gpusched._api.features import current_allocation
 from gpusched._api.provenance import Provenance
 from gpusched._api.session import Session
+from gpusched._devices.allocation import current_allocation
 from gpusched._devices.discovery import discover
 from gpusched._devices.probe import Probe
 from gpusched._model.assignment import assignment
@@ -30,8 +30,6 @@ from gpusched._record.summary import RunSummary
 from gpusched._views.console import say
 from gpusched._worker.ranks.reentry import ADVICE
 from gpusched._worker.tracebacks import users_traceback
-
-RunProgram = Callable[[Invocation, "CommandSession"], None]
 
 
 class CommandSession(Session):

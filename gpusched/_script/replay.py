@@ -9,8 +9,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gpusched._api.features import current_allocation
 from gpusched._api.provenance import changes_since
+from gpusched._devices.allocation import current_allocation
 from gpusched._devices.discovery import discover
 from gpusched._devices.probe import Probe
 from gpusched._model import assignment
@@ -20,8 +20,9 @@ from gpusched._model.events import Invocation, Suggested
 from gpusched._placement.policy import Grant
 from gpusched._record.eventlog import EventReader
 from gpusched._record.folder import RunFolder
-from gpusched._script.command_session import ProgramOver, RunProgram, run_and_exit
+from gpusched._script.command_session import ProgramOver, run_and_exit
 from gpusched._script.rerun import Rerun
+from gpusched._script.run import run_program
 from gpusched._views.console import say
 from gpusched._views.lines import bracketed, show_values
 from gpusched._views.logs import no_such_trial
@@ -44,7 +45,7 @@ class Replay(Rerun):
         self._typed, self._debug = typed, debug
         self._gpus: list[str] = []
 
-    def run(self, run_program: RunProgram) -> NoReturn:
+    def run(self) -> NoReturn:
         def program() -> None:
             self._take_gpus()
             run_program(self._typed, self.session)

@@ -6,8 +6,8 @@ import tempfile
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from gpusched._api.features import restore_private_paths, restore_variables
 from gpusched._api.file_backup import WAY_OUT, protects_files, storage_files
+from gpusched._model import features
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
 from gpusched._record.folder import RunFolder
@@ -84,11 +84,11 @@ class Rerun(ABC):
         if is_in_memory(storage) and state.folder.journal.exists():
             restore(study, state.folder.journal, size)
         if recorded and not is_target:
-            restore_variables(search, state.folder, call, is_done=True)
+            features.call_all("plugin", "restore_call", search, state.folder, call, True)
         if layer.is_active() and not is_target:  # the script may now read what those trials wrote
             layer.put_back(["/"])
         elif layer.is_active():
-            restore_private_paths(search.settings, self._folder, call)
+            features.call_all("plugin", "before_repeats", search.settings, self._folder, call)
             if self.writes_to_run_folder:
                 layer.pass_through(root)
         if is_target:

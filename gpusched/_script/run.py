@@ -6,6 +6,7 @@ from types import ModuleType
 
 from gpusched._api.before_search import show_one_trials_gpus, show_replayed_gpus
 from gpusched._api.session import use_session
+from gpusched._model import features
 from gpusched._model.errors import RunFailed, SetupError
 from gpusched._model.events import Invocation
 from gpusched._script import optimize_calls
@@ -35,7 +36,13 @@ _NOT_CAUGHT_UP = (
 )
 
 
-def run_script(typed: Invocation, session: CommandSession) -> None:
+def run_program(typed: Invocation, session: CommandSession) -> None:
+    """Runs a script, or has a feature run its own kind of program."""
+    runner = features.call_first("cli", "runner_for", typed.command) or _run_script
+    runner(typed, session)
+
+
+def _run_script(typed: Invocation, session: CommandSession) -> None:
     main, code = load_program(typed)
     session.check_early()
     use_session(session)

@@ -3,11 +3,12 @@
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TextIO
 
 from gpusched._model import events as ev
+from gpusched._model import features
 from gpusched._model.settings import Settings
 from gpusched._record.folder import RunFolder
 from gpusched._record.shared_folder import node_summary
@@ -63,6 +64,23 @@ class NodeStates:
         else:
             state, message = "running", ""
         return NodeState(name, node.lock_host(), None, state, message, live)
+
+
+def node_states(folder: RunFolder) -> NodeStates:
+    """Returns the nodes' states, with what a cluster's scheduler knows of them."""
+    return features.call_first("cli", "node_states", folder) or NodeStates(folder)
+
+
+def state_reader(
+    folder: RunFolder, ask_cluster: bool = True
+) -> Callable[[RunSummary, bool], RunState]:
+    """Returns a function of the run's summary, and of whether the run is live."""
+    if not folder.is_shared:
+        return run_state
+    states = node_states(folder)
+    if ask_cluster:
+        states.refresh()
+    return lambda run, live: state_of_all(run, live, states.of(run))
 
 
 def state_of_all(run: RunSummary, live: bool, nodes: Sequence[NodeState]) -> RunState:

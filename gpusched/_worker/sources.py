@@ -1,7 +1,7 @@
 """Lets the scheduler check each of the user's files before a process of a trial runs it.
 
 Every Python that a trial starts loads this, so it imports next to nothing. The scheduler's side
-is `_features/code_changes.py`.
+is `_features/code_changes`.
 """
 
 from __future__ import annotations

@@ -4,17 +4,21 @@ import codecs
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gpusched._cli.help import GroupedHelp
+from gpusched._cli.running import starting
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
+from gpusched._model.settings import RUN_OPTIONS, STUDY_OPTIONS, Option
 from gpusched._model.units import show_size
 
 if TYPE_CHECKING:
     from gpusched._record.folder import RunFolder
+    from gpusched._script.command_session import CommandSession
 
 LARGEST_SPACE_FILE = 256 * 2**10
 _LARGEST_JOB_FILE = 16 * 2**20
@@ -35,15 +39,61 @@ _METRIC_HELP = (
 )
 _SPACE_HELP = "A Weights & Biases sweep configuration, as YAML or JSON."
 
-NewParameters = Annotated[
-    list[str] | None,
-    typer.Option(
-        "-p", "--param", metavar="NAME=DIST", help="Go on with a sweep in this wider range."
+_NEW_SPACE = {
+    "parameters": Option(
+        str, "-p --param", "NAME=DIST", "Go on with a sweep in this wider range.", repeatable=True
     ),
-]
-NewSpace = Annotated[
-    str | None, typer.Option("--space", metavar="FILE", help="Go on with a sweep in this space.")
-]
+    "space": Option(str, "--space", "FILE", "Go on with a sweep in this space."),
+}
+
+
+def register(app: typer.Typer) -> None:
+    not_for_queues = {"n_trials", "total_trials", "prune_on", "seed"}
+    app.command(cls=GroupedHelp)(starting(sweep, RUN_OPTIONS | STUDY_OPTIONS))
+    app.command(cls=GroupedHelp)(starting(queue, RUN_OPTIONS, not_for_queues))
+
+
+def options_for(command: str) -> dict[str, Option]:
+    return _NEW_SPACE if command == "resume" else {}
+
+
+def runner_for(command: str) -> Callable[..., None] | None:
+    if command == "sweep":
+        from gpusched._features.commands.sweep.run import run_sweep
+
+        return run_sweep
+    if command == "queue":
+        from gpusched._features.commands.queue.run import run_queue
+
+        return run_queue
+    return None
+
+
+def check_command(typed: Invocation, session: "CommandSession") -> None:
+    from gpusched._features.commands.sweep.run import check_sweep
+
+    check_sweep(typed, session)
+
+
+def swept_parameters(folder: "RunFolder", typed: Invocation, params: dict[str, Any]) -> object:
+    from gpusched._features.commands.sweep import as_given
+
+    return as_given.swept_parameters(folder, typed, params) if typed.command == "sweep" else None
+
+
+def command_facts(typed: Invocation) -> dict[str, str] | None:
+    from gpusched._features.commands.sweep import as_given
+
+    describe = {"sweep": as_given.sweep_facts, "queue": _queue_facts}.get(typed.command)
+    return describe(typed.args) if describe else None
+
+
+def _queue_facts(args: Sequence[str]) -> dict[str, str]:
+    from gpusched._features.commands.queue.jobs import JobFile
+
+    file = JobFile.from_args(args)
+    jobs = {f"job {number}": job for number, job in enumerate(file.jobs, 1)}
+    return jobs | {"setup": "; ".join(text for _, text in file.setup) or "-"}
 
 
 def sweep(
@@ -80,14 +130,14 @@ def sweep(
     return Invocation("sweep", os.getcwd(), name, None, args, flags)
 
 
-def change_space(
-    root: "RunFolder", parameters: Sequence[str], space: str | None, flags: dict[str, Any]
-) -> dict[str, Any]:
-    """Before a sweep is resumed. Returns the flags to resume it with."""
-    from gpusched._features.commands.sweep.continuing import change_on_resume
+def before_resume(root: "RunFolder", flags: dict[str, Any], rerun_failed: bool) -> None:
+    """Changes a sweep's space, if `resume` was given a new one."""
+    parameters, space = flags.pop("parameters", ()), flags.pop("space", None)
+    if parameters or space:
+        from gpusched._features.commands.sweep.continuing import change_on_resume
 
-    file = None if space is None else (space, read_text(space, LARGEST_SPACE_FILE))
-    return change_on_resume(root, parameters, file, flags)
+        file = None if space is None else (space, read_text(space, LARGEST_SPACE_FILE))
+        flags |= change_on_resume(root, parameters, file, flags)
 
 
 def queue(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import closing
 
-from gpusched._api.features import current_allocation
+from gpusched._devices.allocation import current_allocation
 from gpusched._devices.discovery import Devices, discover
 from gpusched._devices.mask import order_is_unknown
 from gpusched._devices.probe import Probe

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import optuna
 from msgspec import structs
@@ -40,8 +40,8 @@ from gpusched._worker.sources import tell_of_command
 _WENT_ON = "The shell went on after this failure. If it does not matter, end its line in `|| true`."
 
 
-class Tracker(Protocol):
-    """An experiment tracker's part in one trial. It may set variables for the command."""
+class Tracker:
+    """An experiment tracker's part in one trial. A feature provides a class with these methods."""
 
     def __init__(
         self,
@@ -50,9 +50,11 @@ class Tracker(Protocol):
         config: Mapping[str, Any] | None,
         needs_config: bool,
         defaults: Mapping[str, str],
-    ) -> None: ...
+    ) -> None:
+        """May set variables for the command."""
 
-    def names_seen(self) -> list[str]: ...
+    def names_seen(self) -> list[str]:
+        return []
 
     def conclude(self) -> None:
         """Raises Unreadable if the command's result cannot be that of the trial."""

@@ -40,9 +40,10 @@ from gpusched._record.repeat_plan import (
 from gpusched._record.sources import digests
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
-from gpusched._script.command_session import RunProgram, run_and_exit
+from gpusched._script.command_session import run_and_exit
 from gpusched._script.rerun import Rerun
 from gpusched._script.resume import recorded_invocation, root_of
+from gpusched._script.run import run_program
 from gpusched._views.confirmation import DRAWS, TORCH_SEED
 from gpusched._views.console import say
 from gpusched._views.lines import show_path
@@ -138,7 +139,7 @@ class RepeatCommand(Rerun):
     def _result(self, folder: RunFolder, plan: Plan) -> tuple[list[str], bool]:
         """Gives the lines to print at the end, and whether the command has failed."""
 
-    def run(self, run_program: RunProgram) -> NoReturn:
+    def run(self) -> NoReturn:
         def program() -> None:
             try:
                 run_program(self._typed, self.session)

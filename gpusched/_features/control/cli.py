@@ -1,10 +1,11 @@
 """`gpusched control`: the orders that a live run takes."""
 
+import sys
 from typing import Annotated, NamedTuple
 
 import typer
 
-from gpusched._features.control import orders
+from gpusched._model import features, orders
 from gpusched._model.errors import SetupError
 
 Folder = Annotated[
@@ -23,12 +24,31 @@ control = typer.Typer(help="Steer a live run.", no_args_is_help=True, rich_marku
 
 
 class Request(NamedTuple):
-    """What each command returns, for the command line to deliver."""
+    """What each command returns, for `_deliver`."""
 
     folder: str | None
     node: str | None
     words: list[str]  # the order as it is typed, to give it again on another machine
     order: orders.Order
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(control, name="control", result_callback=_deliver)
+
+
+def _deliver(request: Request) -> None:
+    from gpusched._features.control.client import give_order, live_folder
+    from gpusched._features.control.nodes import give_to_nodes
+    from gpusched._views.console import say
+
+    folder = live_folder(request.folder)
+    if folder.is_shared:
+        answers, obeyed = give_to_nodes(folder, request.order, request.words, request.node)
+        say(answers, sys.stdout if obeyed else sys.stderr)
+        raise typer.Exit(0 if obeyed else 2)
+    if request.node is not None:
+        raise SetupError("This run has one node, so leave --node out.")
+    say([give_order(folder, request.order)], sys.stdout)
 
 
 @control.command("give-back")
@@ -78,7 +98,8 @@ def add(
     folder: Folder = None,
 ) -> Request:
     """Put a further job at the end of a live queue."""
-    return Request(folder, None, ["add", command], orders.AddJob(command))
+    job = features.call_first("cli", "single_job", command) or command
+    return Request(folder, None, ["add", command], orders.AddJob(job))
 
 
 def _add_plain_order(word: str, order: orders.Order, help: str) -> None:

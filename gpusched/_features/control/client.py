@@ -7,7 +7,7 @@ import time
 import msgspec
 
 from gpusched._api.folders import find_folder, recent_folders
-from gpusched._features.control import orders
+from gpusched._model import orders
 from gpusched._model.errors import GpuschedError, SetupError, one_line
 from gpusched._model.messages import peer_user
 from gpusched._record.folder import CONTROL_FILE, RunFolder

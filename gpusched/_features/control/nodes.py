@@ -1,31 +1,34 @@
 """Gives an order to the nodes of a run."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
-from gpusched._features.control import orders
 from gpusched._features.control.client import give_order
+from gpusched._model import features, orders
 from gpusched._model.errors import GpuschedError, SetupError
 from gpusched._record.folder import RunFolder
 
 
-class BatchJobs(Protocol):
-    """The batch jobs that run the nodes. A node that was started by hand has none."""
+class BatchJobs:
+    """The batch jobs that run the nodes. There are none unless a feature provides them."""
 
     def queued(self) -> list[str]:
         """The nodes whose jobs are still queued."""
+        return []
 
     def cancel_unstarted(self, only: str | None) -> dict[str, str]:
         """Cancels the jobs that take no orders yet. Returns the state that each node was in."""
+        return {}
 
     def relay(self, name: str, node: RunFolder, words: Sequence[str]) -> str | None:
         """Runs `gpusched control WORDS` in the node's job, if that is on another machine."""
+        return None
 
 
 def give_to_nodes(
-    folder: RunFolder, order: orders.Order, words: Sequence[str], only: str | None, jobs: BatchJobs
+    folder: RunFolder, order: orders.Order, words: Sequence[str], only: str | None
 ) -> tuple[list[str], bool]:
     """Returns the nodes' answers, and whether all obeyed. `words` are the order as it is typed."""
+    jobs: BatchJobs = features.call_first("cli", "batch_jobs", folder) or BatchJobs()
     addressees, answers, obeyed = _addressees(folder, order, only), [], True
     if isinstance(order, orders.Stop | orders.Finish):
         for name, state in jobs.cancel_unstarted(only).items():

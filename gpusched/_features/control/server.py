@@ -15,7 +15,7 @@ from gpusched._devices.selection import find_gpus
 from gpusched._engine.pool import Pool
 from gpusched._engine.protocols import Hook
 from gpusched._engine.scheduler import Scheduler
-from gpusched._features.control import orders
+from gpusched._model import orders
 from gpusched._model.devices import Gpu
 from gpusched._model.errors import GpuschedError, SetupError, one_line
 from gpusched._model.events import Notice

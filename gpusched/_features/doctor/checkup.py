@@ -9,7 +9,7 @@ from contextlib import closing
 from importlib.metadata import version
 from importlib.util import find_spec
 
-from gpusched._api.features import current_allocation
+from gpusched._devices.allocation import current_allocation
 from gpusched._devices.claims import holder_of
 from gpusched._devices.discovery import within_mask
 from gpusched._devices.mask import mps_is_running

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpusched._api.features import current_allocation
+from gpusched._devices.allocation import current_allocation
 from gpusched._devices.claims import holder_of
 from gpusched._devices.discovery import within_mask
 from gpusched._devices.probe import NoDriver, Probe, ProbeError

@@ -4,14 +4,15 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
 from gpusched._api.folders import winners
+from gpusched._model import features
 from gpusched._model.errors import SetupError
-from gpusched._model.events import Invocation, Suggested, json_safe
+from gpusched._model.events import Suggested, json_safe
 from gpusched._model.settings import one_of
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
@@ -22,13 +23,8 @@ from gpusched._views.console import say
 
 _MOST_NAMED = 20
 
-# Gives a sweep's parameters as its command got them, as data and as arguments.
-SweptParameters = Callable[
-    [RunFolder, Invocation, Mapping[str, Any]], tuple[dict[str, Any], list[str]]
-]
 
-
-def print_best(folder: RunFolder, form: str, only_confirmed: bool, swept: SweptParameters) -> None:
+def print_best(folder: RunFolder, form: str, only_confirmed: bool) -> None:
     try:
         form = one_of("json", "yaml", "args")(form)
     except ValueError as reason:
@@ -44,10 +40,7 @@ def print_best(folder: RunFolder, form: str, only_confirmed: bool, swept: SweptP
         notes.append(confirmed.headline)
         if confirmed.first and [confirmed.first.trial] != [trial.number for trial in trials]:
             notes.append("`gpusched best --confirmed` prints that trial's parameters.")
-    if (typed := run.invocation) and typed.command == "sweep":
-        found = [swept(folder, typed, trial.params) for trial in trials]
-    else:
-        found = [(trial.params, _arguments(trial.params, run)) for trial in trials]
+    found = [_as_given(trial.params, run, folder) for trial in trials]
     data = [values for values, _ in found]
     whole = data if len(run.directions) > 1 and not only_confirmed else data[0]
     if form == "args":
@@ -81,6 +74,15 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _as_given(
+    params: dict[str, Any], run: RunSummary, folder: RunFolder
+) -> tuple[dict[str, Any], list[str]]:
+    """Returns the parameters as the program got them: as data, and as arguments."""
+    typed = run.invocation
+    swept = features.call_first("cli", "swept_parameters", folder, typed, params) if typed else None
+    return swept or (params, _arguments(params, run))
 
 
 def _arguments(params: Mapping[str, Any], run: RunSummary) -> list[str]:

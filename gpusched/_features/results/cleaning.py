@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from gpusched._features.results import deleting
-from gpusched._features.results.listing import Reader
+from gpusched._features.results.listing import read_run
 from gpusched._model.errors import GpuschedError, SetupError
 from gpusched._model.units import counted, show_size
 from gpusched._record.folder import RunFolder
@@ -38,9 +38,9 @@ class _Plan:
         return [entry for entries in self.spare.values() for entry in entries]
 
 
-def clean_run(root: RunFolder, keep: int | None, is_agreed: bool, read: Reader) -> None:
+def clean_run(root: RunFolder, keep: int | None, is_agreed: bool) -> None:
     studies = [root, *root.later_studies()]
-    runs = _ended_runs(studies, read)
+    runs = _ended_runs(studies)
     plans = [_plan(study, run, keep) for study, run in zip(studies, runs, strict=True)]
     for plan in plans:
         say(_described(plan), sys.stdout)
@@ -69,10 +69,10 @@ def _asks() -> bool:
     return answer.strip().lower() in (b"y", b"yes")
 
 
-def _ended_runs(studies: Sequence[RunFolder], read: Reader) -> list[RunSummary]:
+def _ended_runs(studies: Sequence[RunFolder]) -> list[RunSummary]:
     runs = []
     for study in studies:
-        run, state = read(study)
+        run, state = read_run(study)
         if state in ("running", "queued"):
             raise _still_going(study, f"it {lines.STATE_WORDS[state]}")
         if pid := _script_at_work(run):

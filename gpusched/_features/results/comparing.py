@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from rich.cells import chop_cells
 
 from gpusched._features.results.listing import Run, program_of
-from gpusched._model.events import Invocation, Range
+from gpusched._model import features
+from gpusched._model.events import Range
 from gpusched._model.settings import RUN_OPTIONS, STUDY_OPTIONS
 from gpusched._model.units import show_duration
 from gpusched._record.summary import RunSummary
@@ -15,7 +16,6 @@ from gpusched._views import lines
 from gpusched._views.columns import clipped, table
 
 Facts = Mapping[str, str]
-SweepFacts = Callable[[Sequence[str]], Facts]  # from a sweep's recorded arguments
 
 _MOST_ROWS = 30  # of one part
 _LONGEST_TEXT = 600
@@ -23,13 +23,13 @@ _WIDEST_LABEL = 28
 _LEAST_WIDTH = 12
 
 
-def comparison(runs: Sequence[Run], width: int, sweep_facts: SweepFacts) -> list[str]:
+def comparison(runs: Sequence[Run], width: int) -> list[str]:
     summaries = [run.summary for run in runs]
     rows = _rows([_results(run) for run in runs], lambda cells: True)
     if best := _rows([_best_params(run) for run in summaries], lambda cells: True):
         rows += [["Best parameters"], *_indented(best)]
     parts = {
-        "Command": [_command(run, sweep_facts) for run in summaries],
+        "Command": list(map(_command, summaries)),
         "Code": list(map(_code, summaries)),
         "Space": list(map(_space, summaries)),
     }
@@ -92,12 +92,13 @@ def _best_params(run: RunSummary) -> Facts:
     return {name: lines.show_value(value) for name, value in params.items()}
 
 
-def _command(run: RunSummary, sweep_facts: SweepFacts) -> Facts:
+def _command(run: RunSummary) -> Facts:
     facts: dict[str, str] = {}
     if typed := run.invocation:
         words = (run.name_of(word) if os.path.isabs(word) else word for word in program_of(typed))
         facts |= {"program": " ".join(words), "working folder": typed.cwd}
-        facts |= sweep_facts(typed.args) if typed.command == "sweep" else _arguments(typed)
+        own = features.call_first("cli", "command_facts", typed)
+        facts |= own or {"arguments": shlex.join(typed.args) or "-"}
         options = RUN_OPTIONS | STUDY_OPTIONS
         for name, value in typed.flags.items():
             flag = options[name].flag if name in options else "--" + name.replace("_", "-")
@@ -110,15 +111,6 @@ def _command(run: RunSummary, sweep_facts: SweepFacts) -> Facts:
         facts |= {"sampler": start.sampler or "-", "pruner": start.pruner or "-"}
         facts["devices"] = lines.show_devices(start)
     return facts
-
-
-def _arguments(typed: Invocation) -> Facts:
-    args = typed.args
-    if typed.command == "queue":
-        setup = [text.partition("\n")[2] for text in args if text.startswith("#setup ")]
-        jobs = {f"job {n}": job for n, job in enumerate(args[: len(args) - len(setup)], 1)}
-        return jobs | {"setup": "; ".join(setup) or "-"}
-    return {"arguments": shlex.join(args) or "-"}
 
 
 def _code(run: RunSummary) -> Facts:

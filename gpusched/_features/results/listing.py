@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,7 @@ from gpusched._record.folder import RUNS, RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._views import lines
 from gpusched._views.columns import clipped, table
-
-Reader = Callable[[RunFolder], tuple[RunSummary, str]]  # the summary, and the state's name
+from gpusched._views.nodes import state_reader
 
 _LEAST_COMMAND = 30
 
@@ -72,11 +71,17 @@ def program_of(typed: Invocation) -> tuple[str, ...]:
     return typed.command, str(typed.script)
 
 
-def find_runs(read: Reader) -> list[Run]:
+def read_run(folder: RunFolder) -> tuple[RunSummary, str]:
+    """Returns a run's summary, and the name of its state."""
+    state_of, live, run = state_reader(folder), folder.is_live(), folder.summary()
+    return run, state_of(run, live).name
+
+
+def find_runs() -> list[Run]:
     def run_in(folder: RunFolder) -> Run:
         try:
-            further = [Run(study, *read(study)) for study in folder.later_studies()]
-            return Run(folder, *read(folder), further)
+            further = [Run(study, *read_run(study)) for study in folder.later_studies()]
+            return Run(folder, *read_run(folder), further)
         except (OSError, SetupError) as error:  # one folder must not hide the others
             return Run(folder, RunSummary(), "unreadable", error=str(error))
 

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -27,13 +26,10 @@ from gpusched._record.shared_folder import SharedFolder, node_summary
 from gpusched._record.stored_secrets import recall_secrets
 from gpusched._worker.process_tree import Children, die_with_parent
 
-if TYPE_CHECKING:
-    from gpusched._script.command_session import RunProgram
-
 _SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def run_job(run_program: "RunProgram", was_submitted: bool) -> int:
+def run_job(was_submitted: bool) -> int:
     """The job's exit status. One that gpusched has not submitted is from --slurm-print."""
     try:
         spec = msgspec.json.decode(sys.stdin.buffer.read(), type=JobSpec)
@@ -41,12 +37,10 @@ def run_job(run_program: "RunProgram", was_submitted: bool) -> int:
     except (msgspec.DecodeError, KeyError):
         raise SetupError("This command is for the job scripts of --slurm-nodes.") from None
     supervisor = JobSupervisor(node, all_must_run=spec.rerun_failed)
-    return supervisor.run(lambda: _schedule(spec, node, run_program, was_submitted))
+    return supervisor.run(lambda: _schedule(spec, node, was_submitted))
 
 
-def _schedule(
-    spec: JobSpec, node: RunFolder, run_program: "RunProgram", was_submitted: bool
-) -> None:
+def _schedule(spec: JobSpec, node: RunFolder, was_submitted: bool) -> None:
     """In the child. What keeps it from working is noted for the submitter to see."""
 
     def note(error: Exception, whose: str) -> None:
@@ -57,6 +51,7 @@ def _schedule(
         from gpusched._features.slurm.job_session import check_journal, node_session
         from gpusched._script.command_session import run_and_exit
         from gpusched._script.resume import with_secrets
+        from gpusched._script.run import run_program
 
         recall_secrets(node.path)
         typed = with_secrets(spec.invocation, {})

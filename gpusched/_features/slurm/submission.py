@@ -5,7 +5,6 @@ import shlex
 import shutil
 import signal
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ from gpusched._features.slurm.sbatch_options import (
     warning_seconds,
     without_clashing_variables,
 )
+from gpusched._model import features
 from gpusched._model.assignment import MASK
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation
@@ -57,40 +57,31 @@ _NOT_FOR_JOBS = (
 )
 _THIS_TIME_ONLY = ("slurm_print", "slurm_detach")
 
-CheckSweep = Callable[[Invocation, CommandSession], object]
 
-
-def submit_and_follow(
-    typed: Invocation, extra_flags: dict[str, Any], check_sweep: CheckSweep
-) -> None:
+def submit_and_follow(typed: Invocation, extra_flags: dict[str, Any]) -> int:
+    """Returns the command's exit status."""
     resumed = RunFolder(extra_flags["run_dir"]) if extra_flags.get("resume") else None
-    submission = _Submission(typed, resumed, bool(extra_flags.get("rerun_failed")), check_sweep)
+    submission = _Submission(typed, resumed, bool(extra_flags.get("rerun_failed")))
     if submission.slurm.slurm_print:
         sys.stdout.buffer.write(os.fsencode(submission.script()))
-        return
+        return 0
     folder = submission.submit()
     how_to_follow = f"To follow them: gpusched status --watch {shlex.quote(show_path(folder.path))}"
     if submission.slurm.slurm_detach:
         say([how_to_follow])
-        return
+        return 0
     say(["  Ctrl-C leaves the jobs running."])
     try:
-        sys.exit(watch_nodes(JobStates(folder), sys.stderr, submission.settings))
+        return watch_nodes(JobStates(folder), sys.stderr, submission.settings)
     except KeyboardInterrupt:
         say([f"The jobs go on. {how_to_follow}"])
-        sys.exit(128 + signal.SIGINT)
+        return 128 + signal.SIGINT
 
 
 class _Submission:
     """Making one checks all that can be checked here, and changes nothing."""
 
-    def __init__(
-        self,
-        typed: Invocation,
-        resumed: RunFolder | None,
-        rerun_failed: bool,
-        check_sweep: CheckSweep,
-    ) -> None:
+    def __init__(self, typed: Invocation, resumed: RunFolder | None, rerun_failed: bool) -> None:
         self._slurm_flags = {k: v for k, v in typed.flags.items() if k in SLURM_OPTIONS}
         self.slurm = parse_slurm_flags(self._slurm_flags)
         if implied := options_from_variables(self.slurm, typed.flags, os.environ):
@@ -105,7 +96,7 @@ class _Submission:
         self._choose_devices()
         self._session = CommandSession(self._typed, self._flags)
         self.settings = self._session.settings
-        self._check(check_sweep)
+        self._check()
         self._folder = resumed or (None if asked is None else _named_folder(asked))
 
     def _choose_devices(self) -> None:
@@ -115,7 +106,7 @@ class _Submission:
             if self._flags["gpus"] == "1":
                 self._notes.append("Each node gets 1 GPU. --gpus N or --cpu-slots N changes that.")
 
-    def _check(self, check_sweep: CheckSweep) -> None:
+    def _check(self) -> None:
         if isinstance(self.settings.gpus, tuple):
             raise SetupError("Slurm chooses the GPUs. Give --gpus a count for each node.")
         self._resources = " ".join(resources(self.slurm, self.settings))
@@ -123,7 +114,7 @@ class _Submission:
         if self._typed.command == "run":
             check_program(self._typed)
         elif not self.slurm.slurm_setup:  # which may be what provides the command
-            check_sweep(self._typed, self._session)
+            features.call_all("cli", "check_command", self._typed, self._session)
         for name, value in self._slurm_flags.items():
             self._secrets().add_command(value if isinstance(value, list) else [str(value)])
             if self._secrets().hide(value) != value:

@@ -12,7 +12,7 @@ from contextlib import closing
 import pytest
 from lab import ROOT, TWO_RANKS, needs
 
-from gpusched._api.features import current_allocation
+from gpusched._devices.allocation import current_allocation
 from gpusched._devices.discovery import discover
 from gpusched._devices.probe import Probe
 from gpusched._features.doctor.checks import Checks

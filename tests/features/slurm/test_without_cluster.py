@@ -14,9 +14,9 @@ LOADED = """
 """
 
 
-def test_a_run_outside_a_job_loads_only_the_flags(lab):
+def test_a_run_outside_a_job_loads_only_the_entry_modules(lab):
     loaded = lab.run(LOADED, "--cpu-slots", 1).out.split()
-    assert loaded == ["gpusched._features.slurm.flags"]
+    assert sorted(name.rpartition(".")[2] for name in loaded) == ["cli", "flags", "plugin"]
 
 
 def test_the_version_that_nodes_compare_changes_with_the_core(lab):

@@ -23,6 +23,7 @@ from gpusched._features.commands.sweep.space import Choice, Parameter, grid_of
 from gpusched._features.commands.sweep.space_file import warnings_on_space
 from gpusched._features.commands.sweep.widening import optuna_space, study_for_space
 from gpusched._metrics.reading import Metric, NamedMetric, parse_metric
+from gpusched._model import features
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Invocation, RunKind
 from gpusched._model.settings import StudyFlags
@@ -44,14 +45,14 @@ def check_sweep(typed: Invocation, session: CommandSession) -> "_Sweep":
     return _Sweep(request, str(typed.script), session)
 
 
-def run_sweep(typed: Invocation, session: CommandSession, tracker: type[Tracker]) -> None:
+def run_sweep(typed: Invocation, session: CommandSession) -> None:
     sweep = check_sweep(typed, session)
     if not session.settings.resume and (request := continue_in_folder(typed, session)):
         sweep = _Sweep(request, str(typed.script), session)
         sweep.trials_before = session.root.summary().calls[-1].new_trials if session.root else 0
     session.check_early()
     use_session(session)
-    sweep.run(tracker)
+    sweep.run()
 
 
 def _refuse_credentials(parameters: Sequence[Parameter]) -> None:
@@ -147,7 +148,7 @@ class _Sweep:
             "The space file has no metric, so trials succeed by their exit status. None is best."
         )
 
-    def run(self, tracker: type[Tracker]) -> None:
+    def run(self) -> None:
         line, session = self._delivery.command_line, self._session
         command = " ".join(line.words)
         check_own_gpus(((mask, command) for mask in masks_in(command)), session)
@@ -156,6 +157,7 @@ class _Sweep:
         study, budget = self._study(), self._budget()
         if not session.settings.resume:
             say(self._notes)
+        tracker = features.call_first("plugin", "tracker_class") or Tracker
         objective = SweptCommand(
             self._delivery, self._metrics, session.settings.grace, tracker, self._by_exit_status
         )
