@@ -40,6 +40,7 @@ def objective(trial: optuna.Trial) -> float:
         trial.report(accuracy, epoch)  # rank 0's counts
         if trial.should_prune():  # all ranks get the same answer
             raise optuna.TrialPruned
+    del model  # On gloo, PyTorch can hang if the model outlives its process group.
     dist.destroy_process_group()
     return accuracy
 

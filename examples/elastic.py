@@ -54,6 +54,7 @@ def objective(trial: optuna.Trial) -> float:
             with gpusched.atomic_checkpoint("state.pt") as path:
                 torch.save((epoch + 1, net.state_dict(), optimizer.state_dict()), path)
         trial.report(validation_loss(), epoch)  # a resize comes here, between two epochs
+    del model  # On gloo, PyTorch can hang if the model outlives its process group.
     dist.destroy_process_group()
     return validation_loss()
 

@@ -86,7 +86,9 @@ class Job:
         assert text in self.err, self.err
 
     def finish(self, status=0):
-        assert self.process.wait(540) == status, self.out + self.err
+        with suppress(subprocess.TimeoutExpired):  # so that a hang shows its output too
+            self.process.wait(540)
+        assert self.process.returncode == status, self.out + self.err
         return self
 
 
