@@ -1,6 +1,7 @@
 """Trials on several GPUs, with real processes and torch.distributed over gloo."""
 
 import signal
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,6 +11,7 @@ import fake_gpu
 import pytest
 from lab import TWO_RANKS, needs
 
+from gpusched._engine import environment
 from gpusched._model.errors import SetupError
 from gpusched._model.settings import parse_settings
 
@@ -32,6 +34,19 @@ from gpusched._model.settings import parse_settings
 def test_a_width_that_cannot_be_is_refused_with_advice(flags, advice):
     with pytest.raises(SetupError, match=advice):
         parse_settings({}, flags)
+
+
+def test_a_master_port_is_neither_in_use_nor_another_runs_nor_one_that_linux_hands_out(monkeypatch):
+    assert max(environment._PORTS) < 32768
+    monkeypatch.setattr(environment, "_PORTS", range(19_000, 20_000))  # apart from other tests
+    with environment._reserved_port() as reserved, environment._reserved_port() as used:
+        assert reserved != used
+    with socket.create_server(("127.0.0.1", used)):
+        monkeypatch.setattr(environment, "_PORTS", [reserved, used])
+        with environment._reserved_port() as port, socket.create_server(("127.0.0.1", port)):
+            assert port == reserved
+        with environment._reserved_port(), pytest.raises(SetupError, match="No port"):
+            environment._reserved_port().__enter__()
 
 
 @pytest.mark.slow
