@@ -13,7 +13,7 @@ import anyio
 
 from gpusched._api import budget
 from gpusched._api.before_search import leaving_script
-from gpusched._api.history import CallPosition, locate_call
+from gpusched._api.history import CallPosition, locate_call, refuse_overflow
 from gpusched._api.search import Search
 from gpusched._api.session import PendingStop, Session
 from gpusched._devices.allocation import current_allocation
@@ -199,6 +199,8 @@ class Execution:
             await scheduler.run()
             if not (self.ending.error or self.ending.interrupted):
                 spent = await self.study_thread.call(self._why_none_started)
+            if self._search.kind == "search" and not self.ending.interrupted:
+                await self.study_thread.call(refuse_overflow, self.study, self._summary)
         except OSError as error:
             scheduler.disk_failed(error)
         except Exception as error:

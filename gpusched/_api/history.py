@@ -7,7 +7,7 @@ import optuna
 
 from gpusched._api.budget import recorded_budget
 from gpusched._api.session import AUTO_NAME, StudyState, current_session
-from gpusched._model.errors import SetupError
+from gpusched._model.errors import RunFailed, SetupError
 from gpusched._model.settings import BUDGET, Settings
 from gpusched._record.folder import in_the_way
 from gpusched._record.summary import CallSummary, RunSummary
@@ -16,6 +16,7 @@ from gpusched._study.enqueued import left_out_warning
 from gpusched._study.factory import directions_of
 from gpusched._study.storage.journal_reading import restore
 from gpusched._study.storage.proxy import is_in_memory
+from gpusched._study.system_attrs import counted_trials
 
 
 @dataclass(frozen=True)
@@ -85,3 +86,25 @@ def _check_same_study(
     else:
         return
     raise SetupError(f"{state.folder.path} cannot be resumed with this study: its own {fault}.")
+
+
+def refuse_overflow(study: optuna.Study, run: RunSummary) -> None:
+    """Raises RunFailed if a trial could not use its number as an index, since others were replaced.
+
+    A replacement has a new number, so the last trials have numbers that plain Optuna never gives.
+    The script would go on with an array that lacks their results.
+    """
+    trials = run.trials.values()
+    errors = ("IndexError", "KeyError")
+    failed = [t for t in trials if t.replaced_by is None and t.message.startswith(errors)]
+    if not (failed and any(trial.replaces is not None for trial in trials)):
+        return
+    count = counted_trials(study.get_trials(deepcopy=False))
+    if beyond := [trial for trial in failed if trial.number >= count]:
+        raise RunFailed(
+            f"Trial {beyond[0].number} failed with {beyond[0].message}\nTrials that ran again got "
+            f"new numbers, so the numbers of these {count} trials go up to {max(run.trials)}, with "
+            "gaps. If trial.number indexes an array, give it room for "
+            f"{max(run.trials) + len(failed) + 1} items. Then: gpusched resume --rerun-failed "
+            "--accept-changes"
+        )

@@ -197,7 +197,8 @@ class Session:
             return None
         known_secrets().add_command(typed.args)
         hide = known_secrets().hide_in_data
-        flags = {name: hide(value) for name, value in typed.flags.items() if name != "run_dir"}
+        this_start_only = "run_dir", "accept_changes"
+        flags = {k: hide(value) for k, value in typed.flags.items() if k not in this_start_only}
         return replace(typed, args=hide(typed.args), flags=flags)
 
     def name(self, study_name: str) -> str:

@@ -60,9 +60,6 @@ def resume(
     rerun_failed: Annotated[
         bool, typer.Option("--rerun-failed", help="Also run the failed trials again.")
     ] = False,
-    accept_changes: Annotated[
-        bool, typer.Option("--accept-changes", help="Go on although the code has been edited.")
-    ] = False,
     *,
     flags: dict[str, Any],
 ) -> None:
@@ -71,6 +68,7 @@ def resume(
     from gpusched._script.resume import find_run, recorded_invocation, root_of
 
     root = root_of(find_run(folder, flags.pop("project", None)))
+    accept_changes = flags.pop("accept_changes", False)
     features.call_all("cli", "before_resume", root, flags, rerun_failed)
     flags, more = split_increments(flags)
     extra = {"run_dir": root.path, "resume": True, "rerun_failed": rerun_failed, "more": more}

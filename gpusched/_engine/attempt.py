@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from gpusched._engine.conversation import Conversation
 from gpusched._engine.diagnosis import Halt, conclude
 from gpusched._engine.environment import Environments
+from gpusched._engine.exiting import wait_while_working
 from gpusched._engine.mailbox import SerialThread
 from gpusched._engine.pool import Pool
 from gpusched._engine.source import TrialSource
@@ -30,7 +31,6 @@ from gpusched._record import checkpoints
 from gpusched._record.recorder import Recorder
 from gpusched._worker.frameworks import cpu_only_warning
 
-_SHORTEST_EXIT_WAIT = 5.0
 _CATCH_UP_SECONDS = 0.2
 _SIGNAL_LAG = 1.0  # how much later than a trial the scheduler may get the same signal
 
@@ -211,12 +211,9 @@ class Attempt:
             with anyio.move_on_after(limit - silence()):
                 await self._returned.wait()
         await self._returned.wait()
-        wait = max(self._settings.grace, _SHORTEST_EXIT_WAIT)
-        await anyio.sleep(wait)
-        self._recorder.warn(
-            f"A trial was ended {show_duration(wait)} after its objective returned, since a "
-            "thread, child or exit hook kept it alive. Its result counts. --grace sets this wait."
-        )
+        assert process.pid
+        output = self._recorder.folder.output(self.number)
+        await wait_while_working(process.pid, output, self._settings.grace, self._recorder)
         process.stop(min(self._settings.grace, 1.0))
 
     async def _look_for_outside_cause(self) -> None:

@@ -66,7 +66,7 @@ class Result(Message):
     errors: str = ""  # the whole messages of the exception and of those that led to it
     late_imports: tuple[str, ...] = ()
     cpu_only: tuple[str, ...] = ()  # the loaded frameworks that were built without GPU support
-    signalled: bool = False  # a handler of the trial's own has had INT, TERM or HUP
+    signalled: bool = False  # the trial's own handler may have had INT, TERM or HUP
 
 
 # ---- to and from a template ----

@@ -284,7 +284,9 @@ class Settings:
         False, _switch, "--tensorboard", "", "Write curves and parameters for TensorBoard.")
     resume: bool = option(False, _switch)
     rerun_failed: bool = option(False, _switch)
-    accept_changes: bool = option(False, _switch)
+    accept_changes: bool = option(
+        False, _switch, "--accept-changes", "",
+        "Go on although the code differs from that of earlier trials or of other nodes.")
 
 
 @dataclass(frozen=True)

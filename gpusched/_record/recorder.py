@@ -42,7 +42,7 @@ class Recorder:
         self.log_path = Path(f"/proc/self/fd/{self._reading}")  # outlasts a move and a removal
         self.missing: Path | None = None  # the file of the run's that has gone from its place
         self._has_journal = False
-        self._expected: Mapping[str, str] = {}
+        self.expected_sources: Mapping[str, str] = {}
         self._lock = threading.RLock()
         self._subscribers: dict[type[Event], list[Callable[[Event], None]]] = {}
         self._said: set[str] = set()
@@ -58,7 +58,9 @@ class Recorder:
             elif isinstance(event, RunStarted):
                 self.write_location()
             elif isinstance(event, RunEnded):  # sources are still expected if no trial started
-                self._warn_of_changes(self._expected, "the results are those of the old version")
+                self._warn_of_changes(
+                    self.expected_sources, "the results are those of the old version"
+                )
             try:
                 if isinstance(event, RunStarted | Header | JobAdded):
                     store_secrets(self.folder.path)
@@ -69,8 +71,8 @@ class Recorder:
             self.summary.apply(event)
             for subscriber in self._subscribers.get(type(event), ()):
                 subscriber(event)
-            if self._expected and type(event) is AttemptStarted:
-                expected, self._expected = self._expected, {}
+            if self.expected_sources and type(event) is AttemptStarted:
+                expected, self.expected_sources = self.expected_sources, {}
                 self.note_sources(expected, event.number)
 
     def write_location(self) -> None:
@@ -95,7 +97,7 @@ class Recorder:
 
     def expect_sources(self, files: Mapping[str, str]) -> None:
         """Keeps files' digests, to be logged when the next trial starts."""
-        self._expected = files
+        self.expected_sources = files
 
     def note_sources(self, files: Mapping[str, str], number: int) -> None:
         """Logs that a trial runs the files with these digests, and warns if they have changed."""

@@ -66,7 +66,7 @@ class StudySource:
         self._requests = Requests(study, recorder, self._reports)
         self._retrying = RetryingStorage(compat.storage_of(study), recorder)
         self._mirror: Mirror | None = None
-        self._lease: Lease | None = None  # only in a study that other processes can reach
+        self.lease: Lease | None = None  # only in a study that other processes can reach
         self._running: dict[int, optuna.Trial] = {}
         self._attached: dict[int, set[str]] = {}
         self._heartbeat = Heartbeat(study, self._running)
@@ -106,14 +106,14 @@ class StudySource:
             compat.seed_sampler(study.sampler, settings.seed)
         self._store.draw_by_number()
         if resumed:
-            with self._sampling(), self._lease.exclusive() if self._lease else nullcontext():
+            with self._sampling(), self.lease.exclusive() if self.lease else nullcontext():
                 self._starter.redo = recover(self._store, self._reports, settings.rerun_failed)
             compat.set_stopped(study, False)
             # A seeded sampler would otherwise suggest its first points again.
             reseed_apart(study.sampler, len(self._store.all_trials()))
         trials = self._starter.read_trials()
         self.size = len(trials)
-        if not (resumed or self._lease):
+        if not (resumed or self.lease):
             self._starter.redo = abandoned_grid_points(study, trials)
         self._requests.space_check.begin(trials)
         if names := study.metric_names:
@@ -127,7 +127,7 @@ class StudySource:
 
     def _acquire_lease(self) -> None:
         store, has_total = self._store, self._settings.total_trials is not None
-        lease = self._lease = Lease(self._study, self._retrying, store.node, self._settings.lease)
+        lease = self.lease = Lease(self._study, self._retrying, store.node, self._settings.lease)
         lease.on_revoked = self._look_for_lost_trials
         self._cleanup.callback(lease.release)
         lease.acquire()
@@ -200,7 +200,7 @@ class StudySource:
                 around.enter_context(self._sampling(number))
                 around.enter_context(self._starter.drawing())
             reply = self._requests.answer(self._running[number], call)
-        if self._lease and not reply.ok:  # not the trial's fault, if it was taken from this run
+        if self.lease and not reply.ok:  # not the trial's fault, if it was taken from this run
             self._look_for_lost_trials()
         return reply
 
@@ -254,7 +254,7 @@ class StudySource:
             return
         stopped = compat.is_stopped(self._study)
         if is_brute_force(self._study):
-            points = with_points_kept if self._lease else with_points
+            points = with_points_kept if self.lease else with_points
             self._storage.view = lambda trials: with_full_branches_closed(points(trials), asking)
         try:
             yield

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from msgspec.structs import replace
-
 from gpusched._model.assignment import FOLLOWER, SUSPENDABLE, assignment
 from gpusched._model.errors import GpuschedError
 from gpusched._model.events import json_safe
@@ -25,7 +23,6 @@ from gpusched._model.messages import (
     Remark,
     Reply,
     Report,
-    Result,
     frame,
 )
 from gpusched._model.outcome import STOP_SIGNALS
@@ -39,7 +36,7 @@ _PROMPT_READ = 0.5  # a trial that floods its pipe is held up for less than this
 _idle: dict[tuple[int, str], list["Wire"]] = {}
 _main_pid: int | None = None
 _last_step: int | None = None
-_signals: int | None = None
+_signals: tuple[int, int] | None = None
 
 
 class Wire:
@@ -76,16 +73,23 @@ class Suspended(SystemExit):
 
 
 def become_main_process() -> None:
-    global _main_pid, _signals
+    global _main_pid
     _main_pid = os.getpid()
-    if _signals is None:  # Python writes each signal's number there, whoever handles it
-        _signals, written = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(written, warn_on_full_buffer=False)
 
 
-def _was_signalled() -> bool:
+def watch_signals() -> None:
+    """Has Python write each signal's number to a pipe, whoever handles the signal."""
+    global _signals
+    _signals = _signals or os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(_signals[1], warn_on_full_buffer=False)
+
+
+def may_have_been_signalled() -> bool:
+    """Whether INT, TERM or HUP has come, or other code such as asyncio has ended the watch."""
+    assert _signals
     with suppress(OSError):
-        return _signals is not None and not set(os.read(_signals, 2**16)).isdisjoint(STOP_SIGNALS)
+        is_blind = signal.set_wakeup_fd(-1) != _signals[1]
+        return is_blind or not set(os.read(_signals[0], 2**16)).isdisjoint(STOP_SIGNALS)
     return False
 
 
@@ -115,8 +119,6 @@ class Client:
         """Send without waiting, so that a slow storage does not hold up the GPU."""
         if os.environ.get(FOLLOWER):  # rank 0 speaks for the trial
             return
-        if isinstance(message, Result):
-            message = replace(message, signalled=_was_signalled())
         with self._connection() as wire:
             self._send(wire, message)
         if os.environ.get(SUSPENDABLE):

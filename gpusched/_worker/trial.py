@@ -63,6 +63,7 @@ def _run(
     prepare: Callable[[remote.Trial], None] = lambda trial: None,
 ) -> None:
     (guard := MaskGuard()).install()  # first: loading imports the user's modules again
+    client.watch_signals()
     patches.enable("trial")
     if given.entry_script:
         patches.enable_in_children("script")
@@ -82,5 +83,5 @@ def _run(
     if os.getpid() == pid:  # not a fork of the objective's own that ran on to its end
         guard.look_for_native_change()
         cpu_only = frameworks.cpu_only_builds() if given.gpus else ()
-        result = result_of(outcome, errors)
+        result = replace(result_of(outcome, errors), signalled=client.may_have_been_signalled())
         deliver(replace(result, late_imports=late_imports.names(), cpu_only=cpu_only))

@@ -128,3 +128,23 @@ def test_a_value_returned_in_answer_to_a_signal_to_the_whole_job_does_not_count(
     """
     lab.run(source, "--cpu-slots", 1, "--trials", 1, status=143)
     assert [(t["state"], t["cause"]) for t in lab.trials()] == [("FAIL", "interrupted")]
+
+
+def test_a_value_returned_in_answer_to_a_signal_that_asyncio_took_does_not_count(lab):
+    source = """
+    import asyncio, atexit
+    scheduler = os.getpid()
+
+    async def train():
+        asked = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asked.set)
+        signal.raise_signal(signal.SIGTERM)
+        await asked.wait()
+
+    def objective(trial):
+        asyncio.run(train())
+        atexit.register(os.kill, scheduler, signal.SIGTERM)
+        return 0
+    """
+    lab.run(source, "--cpu-slots", 1, "--trials", 1, status=143)
+    assert [(t["state"], t["cause"]) for t in lab.trials()] == [("FAIL", "interrupted")]

@@ -298,3 +298,34 @@ def test_resume_does_not_adopt_a_run_that_had_other_arguments(lab):
     """
     assert [lab.python(source, n).out for n in (1, 2, 1)] == ["1.0 1\n", "2.0 1\n", "1.0 1\n"]
     assert len(list(lab.path.glob("gpusched-runs/*/events.jsonl"))) == 2
+
+
+INDEXED_BY_NUMBER = """
+import numpy as np
+
+scores, models = np.zeros(3), []
+
+def objective(trial):
+    if trial.number == 1:
+        Path("ready").touch()
+        time.sleep(600)
+    models.append(f"model {trial.number}")
+    scores[trial.number] = value = trial.number + 1
+    return value
+
+study = optuna.create_study(direction="maximize")
+study.optimize(objective, n_trials=3)
+print(scores.tolist(), models[study.best_trial.number])
+"""
+
+
+@pytest.mark.slow
+def test_a_resume_stops_if_its_new_numbers_overflow_an_array_and_its_remedy_works(lab):
+    lab.write(INDEXED_BY_NUMBER)
+    stop_when_ready(lab, "run", "study.py", "--cpu-slots", 1)
+    for _ in range(2):
+        stopped = lab.cli("resume", status=1)
+        assert stopped.out == "" and "give it room for 5 items" in stopped.err
+    lab.write(INDEXED_BY_NUMBER.replace("zeros(3)", "zeros(5)"))
+    done = lab.cli("resume", "--rerun-failed", "--accept-changes")
+    assert done.out == "[1.0, 0.0, 3.0, 0.0, 5.0] model 4\n"

@@ -60,3 +60,27 @@ def test_an_annotation_may_name_what_only_a_type_checker_imports(lab):
     """
     lab.run(source, *ONE_TRIAL, "--start-method", "forkserver")
     assert lab.trials()[0]["values"] == [7]
+
+
+@pytest.mark.slow
+def test_a_thread_that_is_still_saving_is_waited_for_beyond_the_grace(lab):
+    source = """
+        import threading
+
+        def save():
+            with open("model", "wb", buffering=0) as file:
+                while not Path("go").exists():
+                    file.write(b".")
+                    time.sleep(0.05)
+                file.write(b"whole")
+
+        def objective(trial):
+            threading.Thread(target=save).start()
+            return 0
+    """
+    lab.write(source)
+    job = lab.start("run", "study.py", *ONE_TRIAL, "--grace", 0)
+    job.wait_to_say("is still at work")  # It says so once the grace has passed.
+    (lab.path / "go").touch()
+    assert "Warning" not in job.finish().err
+    assert (lab.path / "model").read_bytes().endswith(b"whole")

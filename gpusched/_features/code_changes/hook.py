@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from gpusched._engine.attempt import Attempt
 from gpusched._engine.mailbox import Notifier
 from gpusched._engine.protocols import Hook
+from gpusched._features.code_changes.nodes import publish_and_compare, versions_by_name
 from gpusched._model.events import Event, Steered, json_safe
 from gpusched._model.messages import peer_user
 from gpusched._model.outcome import Outcome
@@ -85,7 +86,35 @@ class CodeChanges(Hook):
         self._listener.bind(f"\0{self._address}")
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
+        self._parts, self._comparing = parts, anyio.Lock(fast_acquire=True)
+        self._published: dict[str, str] | None = None  # the versions that other runs can see
         recorder.subscribe([Steered], self._on_steered)
+
+    def holds_back_trials(self) -> bool:
+        return self._published is None and self._parts.source.lease is not None
+
+    async def _compare_with_other_runs(self) -> None:
+        """Stops this run if another on its study has a different version of a file."""
+        if (lease := self._parts.source.lease) is None:
+            return
+        async with self._comparing:
+            run, parts = self._run, self._parts
+            files = {path: run.digest_of(path) or "" for path in run.sources}
+            versions = versions_by_name({**files, **self._recorder.expected_sources}, run)
+            if versions == self._published:
+                return
+            new = versions.keys() - (self._published or {}).keys()
+            checked = set() if parts.settings.accept_changes else new
+            try:
+                await parts.study_thread.call(
+                    publish_and_compare, lease, versions, checked, self._recorder
+                )
+            except Exception as error:
+                self._scheduler.fail(error)
+                for attempt in self._attempts.values():
+                    attempt.halt("interrupted", str(error), at_once=True)
+            self._published = versions
+            parts.pool.changed.notify()
 
     async def before_attempt(self, attempt: Attempt) -> None:
         self._attempts[attempt.number] = attempt
@@ -119,6 +148,7 @@ class CodeChanges(Hook):
         self._open_scripts.pop(number, None)
 
     async def during_run(self) -> None:
+        await self._compare_with_other_runs()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._keep_looking)
             while True:
@@ -171,6 +201,7 @@ class CodeChanges(Hook):
                 await self._settled.next_notice().wait()
         finally:
             self._waiting.remove(number)
+        await self._compare_with_other_runs()
 
     def _judge(self, files: dict[str, str], number: int) -> None:
         run, had_changed = self._run, bool(self._changed)

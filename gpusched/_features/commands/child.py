@@ -27,7 +27,7 @@ from gpusched._model.outcome import STOP_SIGNALS
 from gpusched._model.text import known_secrets, shorten
 from gpusched._record.saved_files import freeze_between_saves
 from gpusched._worker import logged, process_tree
-from gpusched._worker.client import Suspended, remark
+from gpusched._worker.client import Suspended, remark, watch_signals
 from gpusched._worker.context import REPORT_PIPE
 from gpusched._worker.process_tree import DUMP_SIGNAL
 
@@ -167,6 +167,7 @@ class Child:
     def run(self, arguments: Sequence[str], environment: Mapping[str, str]) -> int | None:
         """The exit code, negative for a signal; None if the watcher had the command ended."""
         with ExitStack() as cleanup:
+            cleanup.callback(watch_signals)  # `Children` takes Python's signal pipe meanwhile.
             self._children = cleanup.enter_context(closing(process_tree.Children()))
             process_tree.adopt_orphans()
             if self._kept:

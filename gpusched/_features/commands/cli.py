@@ -48,7 +48,7 @@ _NEW_SPACE = {
 
 
 def register(app: typer.Typer) -> None:
-    not_for_queues = {"n_trials", "total_trials", "prune_on", "seed"}
+    not_for_queues = {"n_trials", "total_trials", "prune_on", "seed", "accept_changes"}
     app.command(cls=GroupedHelp)(starting(sweep, RUN_OPTIONS | STUDY_OPTIONS))
     app.command(cls=GroupedHelp)(starting(queue, RUN_OPTIONS, not_for_queues))
 

@@ -18,7 +18,7 @@ _MOST_SETS, _MOST_SEEDS = 100, 1000
 _OBJECTIVE_HELP = "Which of several objectives to rank by, counted from 0."
 _WORDS_HELP = "A run folder, by default the latest; then arguments that follow the program's own."
 _TRIAL_HELP = "By default the one that confirm ranked first, or else the best."
-_LEFT_OUT = {*SEARCH_ONLY, "run_dir", "discard_state"}
+_LEFT_OUT = {*SEARCH_ONLY, "run_dir", "discard_state", "accept_changes"}
 
 
 def register(app: typer.Typer) -> None:

@@ -51,7 +51,7 @@ def admit_to_sqlite(lease: Lease, recorder: Recorder, has_total: bool) -> None:
                 lease.revoke(node)
             elif node != lease.node and beat and beat.get("admitted"):
                 is_barred = has_total or not processes.is_this_machine(beat)
-                if is_barred and _is_alive(lease, node, beat, recorder):
+                if is_barred and is_alive(lease, node, beat, recorder):
                     raise SetupError(_why_barred(beat["host"], beat["pid"]))
         lease.renew(admitted=True)
 
@@ -65,7 +65,8 @@ def _why_barred(host: str, pid: int) -> str:
     )
 
 
-def _is_alive(lease: Lease, node: str, first: Beat, recorder: Recorder) -> bool:
+def is_alive(lease: Lease, node: str, first: Beat, recorder: Recorder) -> bool:
+    """Waits until a node is heard from, or until its lease has run out."""
     latest = first
     while latest and not lease.is_dead(node, latest):
         if latest != first or processes.can_see_process(latest):
