@@ -24,6 +24,7 @@ __all__ = ["Progress", "Unreadable", "stoppers"]
 
 EVERY_VALUE_UP_TO = 10_000
 
+_TRACEBACK = b"Traceback (most recent call last):\n"
 _SLOW_PACE = 0.1  # seconds between the values that are stored beyond that
 _ASK_EVERY = 0.05
 _LAST_WORDS = 0.25  # a command that ends this soon after a poor value has simply finished
@@ -60,7 +61,8 @@ class Progress:
         if any(isinstance(metric, NamedMetric) for metric in metrics) and assignment():
             patches.enable_in_children("metrics")
         self._reported: dict[int, tuple[int, float]] = {}  # the latest step and value, by rank
-        self._reports = Lines()
+        self._reports, self._report_count = Lines(), 0
+        self._values_before_traceback: int | None = None
         self._stored: set[int] = set()
         self._store_at = self._ask_at = 0.0
         self._has_news = self._ends_on_bad_report = False
@@ -69,9 +71,21 @@ class Progress:
         self._suspended: Suspended | None = None
 
     def on_output(self, data: bytes) -> None:
-        self.stream.put_output(data)
+        before, traceback, rest = data.rpartition(_TRACEBACK)
+        if traceback:
+            self.stream.put_output(before + traceback)
+            self._values_before_traceback = self._value_count()
+        self.stream.put_output(rest)
         for metric in () if self._goes_by_reports() or self.settled else self._metrics:
             metric.warn_if_mixed()
+
+    @property
+    def ends_in_traceback(self) -> bool:
+        """Whether the command has printed a traceback, and given no value since."""
+        return self._values_before_traceback == self._value_count()
+
+    def _value_count(self) -> int:
+        return self._report_count + sum(metric.count for metric in self._metrics)
 
     def _on_step(self, value: Value, step: int) -> None:
         if not self._goes_by_reports():
@@ -98,6 +112,7 @@ class Progress:
                 self._complain(line)
                 continue
             self._ends_on_bad_report = False
+            self._report_count += 1
             if rank in self._reported or len(self._reported) < EVERY_VALUE_UP_TO:
                 step = step_after(self._reported.get(rank, (self._after_step,))[0], given)
                 self._reported[rank] = step, value

@@ -95,6 +95,11 @@ class ResultMetric:
         for value, step in held:
             self._report(value, step)
 
+    @property
+    def count(self) -> int:
+        """The number of values so far."""
+        return self._chooser.counts.total()
+
     def warn_if_mixed(self) -> None:
         """Tells of an ambiguous output at once, since the trial may run for hours yet."""
         if self._chooser.mixed and not (self._has_warned or self._chooser.logged_source):

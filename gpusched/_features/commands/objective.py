@@ -37,7 +37,10 @@ from gpusched._worker.procfs import oom_kills
 from gpusched._worker.remote import stored_trial
 from gpusched._worker.sources import tell_of_command
 
-_WENT_ON = "The shell went on after this failure. If it does not matter, end its line in `|| true`."
+_WENT_ON = (
+    "The command went on after this failure. If it does not matter, catch it in that program, "
+    "or end its line in `|| true`."
+)
 
 
 class Tracker:
@@ -167,7 +170,8 @@ def run_command(
             raise _failure("start-failed", message, arguments) from None
         if status is None:
             raise optuna.TrialPruned
-        inner = watch.failures(is_ranked, arguments, progress.last_lines(200))
+        last_lines = progress.last_lines(200)
+        inner = watch.failures(is_ranked, arguments, last_lines, progress.ends_in_traceback)
     crash = next((failure for failure in inner if failure.counts), None)
     if status == 0 and not crash:
         for failure in inner[:1]:

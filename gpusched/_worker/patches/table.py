@@ -8,6 +8,7 @@ needs of gpusched.
 
 AT_START = ""  # in place of a module: the function is called at once, without an argument
 
+_EXITS = "_features.commands.crashes.python_exit"
 _FOLDERS = "_features.trackers.folders"
 _LIGHTNING = "_features.trackers.lightning"
 _METRICS = "_metrics.libraries"
@@ -63,7 +64,9 @@ PATCHES = {
     "shared wandb run": {"wandb": "_features.trackers.wandb_state:keep_scripts_run_open"},
     # The command of a sweep, and the jobs of a queue.
     "commands": {
-        AT_START: "_features.commands.crashes.python_exit:watch",
+        AT_START: f"{_EXITS}:watch",
+        "threading": f"{_EXITS}:watch_threads",
+        "multiprocessing.process": f"{_EXITS}:watch_processes",
         "accelerate.utils.launch": "_features.commands.accelerate:keep_to_trial",
     },
     # A script under `gpusched run` in a Slurm job, if trials may have several GPUs.

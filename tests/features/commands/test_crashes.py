@@ -46,7 +46,7 @@ def run(tmp_path, monkeypatch):
         with watching() as watch:
             env = os.environ | watch.variables
             ran = subprocess.run([shell, "run.sh"], env=env, capture_output=True, text=True)
-            failures = watch.failures(is_ranked, ran.args, ran.stderr.splitlines())
+            failures = watch.failures(is_ranked, ran.args, ran.stderr.splitlines(), False)
         return ran.returncode, " ".join(ran.stdout.split()), failures
 
     return run
@@ -174,3 +174,40 @@ def test_a_training_that_crashed_behind_tee_fails_with_its_traceback(lab):
     job = lab.cli("queue", "--cpu-slots", 1, "-", stdin=jobs, status=1)
     assert [trial["cause"] for trial in lab.trials()] == ["exit", "exit", "signal"]
     assert "ValueError: diverged" in job.err
+
+
+WRAPPER = """
+    import multiprocessing, subprocess, threading
+    how, then = sys.argv[1].split("-")
+
+    def train():
+        print("loss=0.1")
+        raise ValueError("diverged")
+
+    if __name__ == "__main__":
+        if how == "run":
+            subprocess.run([sys.executable, "t.py", "raises"])
+        elif how == "system":
+            os.system(f"{sys.executable} t.py raises" + (" || true" if then == "allows" else ""))
+        else:
+            start = multiprocessing.get_context(how).Process if how in ("fork", "spawn") else None
+            part = (start or threading.Thread)(target=train, daemon=how == "daemon")
+            part.start()
+            part.join()
+        print("loss=0.2" if then == "recovers" else "done")
+"""
+
+
+@pytest.mark.slow
+def test_a_value_before_a_crash_that_a_python_has_passed_over_cannot_win(lab):
+    (lab.path / "t.py").write_text(PROGRAM)
+    lab.write(WRAPPER, prelude="import os, sys\n")
+    ways = "run", "system", "fork", "spawn", "thread"
+    expected = {f"{how}-ends": None for how in ways} | {f"{how}-recovers": [0.2] for how in ways}
+    expected |= {"system-allows": [0.1], "daemon-ends": [0.1]}
+    flags = "--cpu-slots", 2, "--sampler", "grid", "--metric", "loss", "--direction", "min"
+    space = f"x=choice({','.join(expected)})"
+    lab.cli("sweep", *flags, "-p", space, "--", sys.executable, "study.py", "{x}")
+    assert {trial["params"]["x"]: trial["values"] or None for trial in lab.trials()} == expected
+    for trial in lab.trials():
+        assert trial["values"] or "diverged" in lab.log(trial["number"], "error.log")

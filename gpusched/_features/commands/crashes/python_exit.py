@@ -1,4 +1,4 @@
-"""Notes how a Python program that a shell has started ends. This runs in that Python.
+"""Notes how a command's Python programs, and their threads and processes, end. It runs in them.
 
 It serves under every shell, and wherever the program's output goes. `records.py` reads the notes.
 """
@@ -23,8 +23,8 @@ _LONGEST_TRACEBACK = 20_000
 def watch() -> None:
     try:
         path = os.environ[FILE]
-        callers = _callers(trial=int(path.split("/")[2]))
-        if not any(program in SHELLS for program, _, _ in callers):
+        callers = _callers(path)
+        if not callers:  # The trial gets this one's status.
             return
         _note(path, "start", (_arguments("self"), callers, is_in_background("self")))
     except (OSError, LookupError, ValueError):  # The trial is over, or this is another machine.
@@ -34,6 +34,41 @@ def watch() -> None:
     # These skip the exit hooks, which would look like death by a signal.
     for name in ("_exit", "execv", "execve"):
         _note_before(name, path, pid)
+
+
+def watch_threads(threading: Any) -> None:
+    original: Any = getattr(threading, "excepthook", None)  # Python 3.7 has none, and calls none.
+
+    def excepthook(crash: Any) -> None:
+        original(crash)
+        # Libraries' daemon threads often raise as the program ends.
+        if crash.exc_type is not SystemExit and not threading.current_thread().daemon:
+            _note_crash(threading.get_native_id(), crash.exc_value)
+
+    threading.excepthook = excepthook
+
+
+def watch_processes(process: Any) -> None:
+    original = process.BaseProcess._bootstrap
+
+    def _bootstrap(*args: Any, **kwargs: Any) -> Any:
+        status = original(*args, **kwargs)
+        if status:
+            _note_crash(os.getpid(), None, status)
+        return status
+
+    process.BaseProcess._bootstrap = _bootstrap
+
+
+def _note_crash(task: int, error: BaseException | None, status: int = 1) -> None:
+    """Notes a thread or a forked process as a program that this Python has called."""
+    try:
+        path, arguments = os.environ[FILE], _arguments("self")
+        _note(path, "start", (arguments, [("python", arguments, []), *_callers(path)], False), task)
+        _note(path, "traceback", _traceback_of(error), task)
+        _note(path, "status", status, task)
+    except (OSError, LookupError, ValueError):
+        return
 
 
 def is_in_background(pid: int | str) -> bool:
@@ -51,10 +86,10 @@ def _arguments(pid: int | str) -> list[str]:
         return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
 
 
-def _callers(trial: int) -> list[tuple[str, list[str], list[str]]]:
+def _callers(path: str) -> list[tuple[str, list[str], list[str]]]:
     """The ancestors below the trial, up to the first Python: program, arguments and open script."""
     found: list[tuple[str, list[str], list[str]]] = []
-    pid = os.getppid()
+    pid, trial = os.getppid(), int(path.split("/")[2])
     while pid != trial and not (found and found[-1][0].startswith("python")):
         program = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
         links = (f"/proc/{pid}/fd/{number}" for number in _SCRIPT_DESCRIPTORS)
@@ -64,9 +99,9 @@ def _callers(trial: int) -> list[tuple[str, list[str], list[str]]]:
     return found
 
 
-def _note(path: str, kind: str, content: object) -> None:
+def _note(path: str, kind: str, content: object, task: int = 0) -> None:
     with open(path, "ab", 0) as file:
-        file.write(f"\x1e{kind} {os.getpid()}\0{content!a}".encode())
+        file.write(f"\x1e{kind} {task or os.getpid()}\0{content!a}".encode())
 
 
 def _note_before(name: str, path: str, pid: int) -> None:
@@ -90,15 +125,20 @@ def _at_exit(path: str, pid: int) -> None:
     if isinstance(error, (BrokenPipeError, type(None))) and _has_lost_its_reader():
         _note(path, "status", 0)
         return
-    if error is not None:
-        import traceback
-
-        lines = traceback.format_exception(type(error), error, error.__traceback__)
-        _note(path, "traceback", "".join(lines)[-_LONGEST_TRACEBACK:])
+    _note(path, "traceback", _traceback_of(error))
     try:
         _have_libc_note_status(path)
     except (ImportError, AttributeError):  # Only glibc has on_exit.
         _note(path, "status", int(error is not None))
+
+
+def _traceback_of(error: BaseException | None) -> str:
+    if error is None:
+        return ""
+    import traceback
+
+    lines = traceback.format_exception(type(error), error, error.__traceback__)
+    return "".join(lines)[-_LONGEST_TRACEBACK:]
 
 
 def _has_lost_its_reader() -> bool:

@@ -1,4 +1,4 @@
-"""Decides which of the failures that a shell has passed over fail the trial.
+"""Decides which of the failures that a command has passed over fail the trial.
 
 A failure counts if the program is part of the work, and the script has not dealt with it. Whether a
 program failed is observed. The script's text only tells whether its author allowed for that.
@@ -39,10 +39,13 @@ class Failure:
     counts: bool = True
 
 
-def failures(records: Records, is_ranked: bool) -> Iterator[Failure]:
+def failures(records: Records, is_ranked: bool, ends_in_traceback: bool) -> Iterator[Failure]:
     """`is_ranked`: a value that was printed before a crash could win. So it is not enough that
-    the script tests for the failure: another program must then succeed."""
-    yield from _of_pythons(records.pythons, is_ranked)
+    the script tests for the failure: another program must then succeed.
+
+    `ends_in_traceback`: no value has followed the last traceback, so no Python has recovered.
+    """
+    yield from _of_pythons(records.pythons, is_ranked, is_ranked and ends_in_traceback)
     watched = {_program(run.arguments) for run in records.pythons if run.status is not None}
     for pipeline in records.pipelines:
         yield from _of_pipeline(pipeline, watched, is_ranked)
@@ -58,12 +61,14 @@ def shown_by_output(command: Sequence[str], last_lines: Sequence[str]) -> Iterat
         yield Failure("python", 1, "\n".join(last_lines[last_lines.index(_TRACEBACK) :]))
 
 
-def _of_pythons(runs: Sequence[PythonRun], is_ranked: bool) -> Iterator[Failure]:
+def _of_pythons(
+    runs: Sequence[PythonRun], is_ranked: bool, is_unrecovered: bool
+) -> Iterator[Failure]:
     for index, run in enumerate(runs):
         if not _has_failed(run) or _SETUP_TOOL.fullmatch(_program(run.arguments)):
             continue
         later = runs[index + 1 :]
-        handling = _handling_by_callers(run)
+        handling = _handling_by_callers(run, is_unrecovered)
         if handling is Handling.IGNORED or any(run.arguments == other.arguments for other in later):
             continue
         is_made_good = any(other.status == 0 for other in later) and handling is Handling.TESTED
@@ -82,12 +87,12 @@ def _has_failed(run: PythonRun) -> bool:
     return parent.program in SHELLS and not (run.is_in_background or is_seen_by_bash)
 
 
-def _handling_by_callers(run: PythonRun) -> Handling:
+def _handling_by_callers(run: PythonRun, is_unrecovered: bool) -> Handling:
     found, called = Handling.NONE, run.arguments
     for caller in run.callers:
         if script := caller.script():
             found = max(found, handling_in(script, _program(called), called))
-        elif caller.program.startswith("python") and not _is_piped(run):
+        elif caller.program.startswith("python") and not (is_unrecovered or _is_piped(run)):
             return Handling.IGNORED  # that Python gets the status, and does as it likes
         if caller.program in SHELLS and "-c" not in caller.arguments[1:2]:
             called = caller.arguments

@@ -22,10 +22,14 @@ class Watch:
             self.variables["GPUSCHED_USERS_BASH_ENV"] = os.environ["BASH_ENV"]
 
     def failures(
-        self, is_ranked: bool, command: Sequence[str], last_lines: Sequence[str]
+        self,
+        is_ranked: bool,
+        command: Sequence[str],
+        last_lines: Sequence[str],
+        ends_in_traceback: bool,
     ) -> list[Failure]:
         records = read_records(self._notes.read())
-        found = list(failures(records, is_ranked))
+        found = list(failures(records, is_ranked, ends_in_traceback))
         return found if records.pythons else [*found, *shown_by_output(command, last_lines)]
 
 
