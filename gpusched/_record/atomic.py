@@ -31,3 +31,9 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
     with replacing(path) as partial:
         partial.touch(mode)
         partial.write_bytes(content)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Deletes the scratch files of writers that were killed. No other may be at work there."""
+    for partial in folder.glob(f"{_PARTIAL}*"):
+        partial.unlink(missing_ok=True)

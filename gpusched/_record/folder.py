@@ -13,6 +13,7 @@ from pathlib import Path
 from gpusched._model.errors import SetupError
 from gpusched._model.events import Event, decode_event
 from gpusched._record import lock
+from gpusched._record.atomic import remove_partial_files
 from gpusched._record.eventlog import EventReader
 from gpusched._record.relocation import RUNS as RUNS
 from gpusched._record.summary import RunSummary, summarize
@@ -146,7 +147,9 @@ class RunFolder:
         refuse_overwriting(self.path)
         try:
             self.home.mkdir(parents=True, exist_ok=True)
-            return lock.acquire(self.lock, facts, only_if_new)
+            if is_taken := lock.acquire(self.lock, facts, only_if_new):
+                remove_partial_files(self.home)
+            return is_taken
         except OSError as error:
             if isinstance(error, FileExistsError) and self.home.is_dir():
                 return False

@@ -86,6 +86,7 @@ def test_no_result_is_lost_or_doubled(lab, storage):
         jobs.append(
             kill_after(lab, ["resume"] if kill else words, env, finished, dice.random() / 50)
         )
+    (lab.folder / ".gpusched-partial-0").touch()  # as a kill leaves it while the study is written
     jobs.append(last := lab.cli("resume", env=env))
 
     stored, shown = lab.study(storage).trials, lab.trials()
