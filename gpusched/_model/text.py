@@ -114,6 +114,12 @@ def _lead_and_password(url: re.Match[str]) -> list[str]:
     return [group for group in url.groups() if group]
 
 
+def _password_in_place(url: re.Match[str]) -> dict[str, str]:
+    lead, password = _lead_and_password(url)
+    end = "@" if lead.endswith(":") else ""
+    return {lead + password + end: lead + HIDDEN_PASSWORD + end}
+
+
 def hide_url_passwords(text: str) -> str:
     return _URL_PASSWORD.sub(lambda url: _lead_and_password(url)[0] + HIDDEN_PASSWORD, text)
 
@@ -240,6 +246,9 @@ class Secrets:
                     self.add({lead + value: lead + placeholder})
         for token in _tokens_in("\n".join(self.hide(list(words)))):
             self._name_for("TOKEN", token)
+        for word in words:
+            for url in _URL_PASSWORD.finditer(word):
+                self.add(_password_in_place(url))
 
     def _name_for(self, name: str, value: str) -> str:
         """Notes a typed secret, under a name that no other has."""
@@ -265,9 +274,7 @@ class Secrets:
         """
         if not (url := _URL_PASSWORD.search(text)) or lacks_password(text):
             return
-        lead, password = _lead_and_password(url)
-        end = "@" if lead.endswith(":") else ""
-        found = {lead + password + end: lead + HIDDEN_PASSWORD + end}
+        found, password = _password_in_place(url), _lead_and_password(url)[1]
         for form, shown in {password: HIDDEN_PASSWORD, unquote(password): placeholder}.items():
             if len(form) >= _SHORTEST_SECRET and form not in hide_url_passwords(text):
                 found[form] = shown

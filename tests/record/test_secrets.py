@@ -118,3 +118,9 @@ def test_git_takes_the_users_files_and_none_of_a_run(lab, folder):
     subprocess.run(["git", "init", "-q"], cwd=lab.path, check=True)
     lab.run("def objective(trial): return 0", "--trials", 1, "--cpu-slots", 1, *folder)
     assert lab.spawn("git", "status", "--porcelain").finish().out == "?? study.py\n"
+
+
+def test_the_password_of_a_url_in_a_command_is_known_to_the_logs():
+    secrets = Secrets({})
+    secrets.add_command(["--db=mysql://me:pw@db/x", "a redis://:one@h\nb ftp://me:two@h"])
+    assert set(secrets.placeholders) == {"://me:pw@", "://:one@", "://me:two@"}
