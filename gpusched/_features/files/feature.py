@@ -25,7 +25,6 @@ from gpusched._features.files.sharing.exempt import Exemptions
 from gpusched._features.files.sharing.hook import SharedFiles
 from gpusched._features.files.sharing.observer import Observer
 from gpusched._features.files.sharing.roots import Roots
-from gpusched._features.files.sharing.store import Store
 from gpusched._features.files.sharing.watch import Clash, Watch
 from gpusched._features.files.sharing.writes import WriteLog
 from gpusched._tracing.seccomp import listener_program
@@ -60,14 +59,14 @@ def _make_hook(
     resources: ExitStack, logs: dict[int, str], has_callbacks: bool, parts: "Parts"
 ) -> Hook:
     run, folder, settings = parts.recorder.summary, parts.recorder.folder, parts.settings
-    base, home = base_of(run), folder.home / "private" / f"automatic-{run.calls[-1].started.call}"
+    base = base_of(run)
     private = (each for path in settings.private for each in with_temporary_files(path))
     own = map(str, [folder.path.resolve(), *private, *settings.shared])
     exemptions = Exemptions([*own, *storage_files(parts.study)], os.getcwd(), os.environ)
     common = base, os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), sys.prefix
     protected = [*exemptions.paths, *map(os.path.realpath, common), "/dev/shm", "/tmp"]
     log, name = WriteLog(), partial(shown, base=base)
-    roots = Roots(home.with_name("paths"), base, protected, log.locked)
+    roots = Roots(folder.home / "private" / "paths", base, protected, log.locked)
     if roots.paths and obstacle():  # the run is resumed on another machine
         roots.paths = []
 
@@ -75,6 +74,6 @@ def _make_hook(
         parts.disk_thread.mailbox.post(lambda: clashes.add(clash))
 
     watch = Watch(log, Appends(logs), roots, exemptions, on_clash)
-    clashes, store = Clashes(parts, watch, name), Store(home / "versions", log)
+    clashes = Clashes(parts, watch, name)
     observer = resources.enter_context(closing(Observer()))
-    return SharedFiles(parts, observer, watch, clashes, store, name, has_callbacks)
+    return SharedFiles(parts, observer, watch, clashes, name, has_callbacks)

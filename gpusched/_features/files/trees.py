@@ -101,6 +101,14 @@ def move(source: Path, target: Path) -> None:
         source.unlink(missing_ok=True)  # renaming leaves it, if the two are links to one file
 
 
+def append(source: Path, start: int, target: Path) -> None:
+    """Adds what the source holds from that offset on."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") as rest, target.open("ab") as whole:
+        rest.seek(start)
+        shutil.copyfileobj(rest, whole)
+
+
 def _same(first: Path, second: Path) -> bool:
     if first.is_symlink() or second.is_symlink():
         return first.is_symlink() == second.is_symlink() and first.readlink() == second.readlink()

@@ -10,13 +10,13 @@ import pytest
 from lab import PRELUDE
 
 from gpusched._features.files.sharing.exempt import Exemptions
-from gpusched._features.files.sharing.history import LAST_WRITER, History
 
 TWO = ("--cpu-slots", 2)
 SERIAL = "one at a time"
 
 # Each case runs in a folder of its own. `together` holds the first attempts of trials 0 to 2 until
-# all have come, and `after` until another trial has been told. Neither waits under plain Python.
+# all have come, and `after` until another trial has been told, or waits to be accepted. Neither
+# waits under plain Python.
 HARNESS = """
 import ctypes, multiprocessing, shutil, sqlite3, struct
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -36,8 +36,11 @@ def together(trial, place=""):
             until(signs() / f"{place}-{number}")
 
 def after(number):
-    if is_first_attempt():
-        until(signs() / f"told-{number}")
+    while is_first_attempt() and not (signs() / f"told-{number}").exists():
+        lines = next(Path().glob("gpusched-runs/*/events.jsonl")).read_text().split("\\n")[:-1]
+        if any(e.get("held") and e["number"] == number for e in map(json.loads, lines)):
+            return
+        time.sleep(0.02)
 
 def files():
     found = (p for p in Path().rglob("*") if p.is_file() and "gpusched-runs" not in p.parts)
@@ -189,7 +192,7 @@ def test_a_file_that_goes_with_a_record_is_the_record_holders(lab):
         together(trial)
         Path("last.pt").write_text(str(VALUES[trial.number]))
         if trial.number == 1:
-            until(signs() / "told-2") if not PLAIN else None
+            after(2)
         return VALUES[trial.number]
 
     def copy_if_best(study, trial):
@@ -298,8 +301,8 @@ def test_a_trial_that_builds_on_a_file_runs_after_the_others(lab):
     def warm_started(trial):
         steps = int(Path("model").read_text()) if os.path.exists("model") else 0
         together(trial)
-        if trial.number != 1 and is_first_attempt():
-            until("model"), time.sleep(0.2)
+        if trial.number in (0, 2):
+            after(1)
         Path("model").write_text(str(steps + 1))
         return steps
 
@@ -318,6 +321,122 @@ def test_a_trial_that_builds_on_a_file_runs_after_the_others(lab):
     said = compare(lab, source)
     assert "reads count, which other trials write" in said["updated_in_place"]
     assert said["rewritten"].count(SERIAL) == 1
+
+
+def test_a_trial_that_ends_before_an_earlier_one_writes_still_comes_after_it(lab):
+    source = """
+    def folder_made_anew(trial):
+        if trial.number == 0:
+            after(1)
+        shutil.rmtree("out", ignore_errors=True)
+        os.mkdir("out"), Path(f"out/{trial.number}").touch()
+        return len(os.listdir("out"))
+
+    def header_by_the_first(trial):
+        if trial.number == 0:
+            after(1)
+        with open("log", "a" if trial.number else "w") as log:
+            print(trial.number, file=log)
+        return 0
+
+    search(folder_made_anew, 2, "mkdir out; echo old > out/old")
+    search(header_by_the_first, 2, "echo old > log")
+    """
+    compare(lab, source)
+
+
+@pytest.mark.slow
+def test_the_order_in_which_trials_come_to_a_path_does_not_matter(lab):
+    source = """
+    def all_at_once(trial):
+        together(trial)
+        shutil.rmtree("out")
+        os.mkdir("out"), Path(f"out/{trial.number}").touch()
+        return len(os.listdir("out"))
+
+    def in_reverse(trial):
+        if trial.number < 2:
+            after(trial.number + 1)
+        if os.path.exists("out"):
+            shutil.rmtree("out")
+        os.mkdir("out"), Path(f"out/{trial.number}").write_text("x")
+        return len(os.listdir("out"))
+
+    def rewritten_by_some(trial):
+        Path(f"own-{'abcd'[trial.number]}").write_text("x")
+        if trial.number == 1:
+            after(3)
+        if trial.number % 2:
+            Path("rows").write_text(files().get("rows", "") + str(trial.number))
+        return 0
+
+    def named_by_its_trial(trial):
+        global best
+        if trial.number == 0:
+            after(1)
+        if [1, 2, 0][trial.number] < best:
+            best = [1, 2, 0][trial.number]
+            Path(f"best-{trial.number}").write_text("x")
+        return 0
+
+    def made_and_renamed(trial):
+        if trial.number == 0 and is_first_attempt():
+            until("out")
+        os.mkdir("out")
+        if trial.number == 1:
+            after(0)
+        Path("out/model").write_text(str(trial.number))
+        os.rename("out", f"trial-{trial.number}")
+        return 0
+
+    search(made_and_renamed, 2)
+    search(all_at_once, 3, "mkdir out; echo old > out/old")
+    search(in_reverse, 3)
+    search(rewritten_by_some, 4)
+    search(named_by_its_trial, 3)
+    """
+    compare(lab, source)
+
+
+def test_a_file_that_cannot_be_put_in_order_stops_the_run(lab):
+    source = """
+    def objective(trial):
+        if trial.number == 0:
+            until("told")
+        path = Path("rows-1")
+        path.write_text((path.read_text() if path.exists() else "") + str(trial.number))
+        return 0
+
+    optuna.create_study().optimize(objective, 2, callbacks=[lambda *_: Path("told").touch()])
+    print("went on")
+    """
+    job = lab.run(source, *TWO, status=1)
+    assert "Trials 0 and 1 both change rows-1" in job.err and not job.out
+    assert (lab.path / "rows-1").read_text() == "1"
+
+
+def test_a_failure_is_final_unless_another_trial_was_changing_a_shared_path(lab):
+    source = """
+    def replaced_meanwhile(trial):
+        if trial.number == 1:
+            os.remove("data")
+            together(trial), together(trial, "read")
+            return Path("data").write_text("1")
+        together(trial)
+        is_there = os.path.exists("data")
+        together(trial, "read")
+        assert is_there, "a message that names no file"
+        return 1
+
+    def beside_own_files(trial):
+        os.makedirs(f"run-{trial.number}"), Path(f"run-{trial.number}/model").write_text("x")
+        together(trial)
+        return float("nan") if trial.number == 1 and (PLAIN or is_first_attempt()) else 0
+
+    search(replaced_meanwhile, 3, "printf 1 > data")
+    search(beside_own_files, 3)
+    """
+    compare(lab, source)
 
 
 @pytest.mark.parametrize(
@@ -440,19 +559,6 @@ def test_a_resumed_trial_goes_on_with_its_own_version(lab):
     lab.cli("resume")
     assert [trial["values"] for trial in lab.trials()] == [[0], None, [1]]
     assert (lab.path / "model").read_text() == "1"
-
-
-def test_evidence_decides_between_the_last_writer_and_the_record_holder():
-    history = History({LAST_WRITER, "loss", "accuracy"})
-    history.add(0, {"loss", "accuracy"}, has_read_it=False)
-    history.add(1, {"loss", "accuracy"}, has_read_it=False)
-    history.add(2, {"loss"}, has_read_it=False)
-    holders = {"loss": 1, "accuracy": 0}
-    assert history.candidates(holders) == [1, 2]
-    history.note_skipped(set())
-    assert history.candidates(holders) == [1]
-    history.add(3, set(), has_read_it=False)
-    assert history.candidates(holders) == [3]
 
 
 def test_only_a_librarys_own_place_is_exempt():

@@ -67,6 +67,7 @@ class Appends:
         """`inherited`: the files that the script holds open. Each write to them is announced."""
         self.inherited = {path: descriptor for descriptor, path in inherited.items()}
         self._parts: dict[str, list[Part]] = {}
+        self._first: dict[str, tuple[int, int]] = {}  # its first size, and its lowest writer
         self._slow: set[str] = set()
         self._lock, self._script_turn = threading.Lock(), threading.Lock()
         self._no_callbacks = threading.Event()
@@ -77,6 +78,8 @@ class Appends:
         if not self._no_callbacks.wait(self._patience(path)):
             self._slow.add(path)
         with self._lock:
+            size, lowest = self._first.get(path, (_size(path), writer.number))
+            self._first[path] = size, min(lowest, writer.number)
             parts = self._parts.setdefault(path, [])
             if not parts:
                 parts.append(Part(_size(path), {None} if self._is_in_use(path) else set()))
@@ -84,6 +87,11 @@ class Appends:
                 parts.append(Part(_size(path), set()))
             parts[-1].writers |= {writer} if self._no_callbacks.is_set() else {writer, None}
             parts[-1].announced, parts[-1].due = time.monotonic(), _size(path) + count
+
+    def start_after(self, number: int, path: str) -> int | None:
+        """Where the trials' lines begin, unless a trial before that one has added some."""
+        size, lowest = self._first.get(path, (0, -1))
+        return size if lowest >= number else None
 
     def _patience(self, path: str) -> float:
         return _SHORT_WRITE_SECONDS if path in self._slow else _WRITE_SECONDS

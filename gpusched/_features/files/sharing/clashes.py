@@ -28,12 +28,22 @@ _RACE_SECONDS = 10.0  # between two programs that take the same "next free" name
 _GRACE_SECONDS, _GRACE_SHARE = 0.5, 0.02
 
 
+def out_of_order(number: int, later: int, path: str) -> str:
+    return (
+        f"Trials {number} and {later} both change {path}, and trial {later} has ended before trial "
+        f"{number} came to it, so the file cannot be what plain Python would leave. {OWN_PATHS}. "
+        "Or run one trial at a time. With resume, the search goes on from the file as it is."
+    )
+
+
 class Clashes:
     """All is called on the event loop."""
 
     def __init__(self, parts: "Parts", watch: Watch, shown: Callable[[str], str]) -> None:
         self.trials: dict[int, WatchedTrial] = {}  # the open ones
         self.are_roots_needed = False  # a trial without versions has written one
+        self.can_observe = True
+        self.overtaken: dict[int, str] = {}  # why each of these trials cannot run again
         self._isolation, self._recorder = parts.isolation, parts.recorder
         self._changed, self._disk_thread = parts.pool.changed, parts.disk_thread
         self._watch, self._shown = watch, shown
@@ -86,6 +96,7 @@ class Clashes:
     async def _resolve(self, clash: Clash) -> None:
         path, number, roots = clash.path, clash.trial.number, self._watch.roots
         if path is None:
+            self.can_observe = False
             self._isolation.serialize(
                 "The files that trials write cannot be observed here, so trials run one at a time. "
                 "If no two trials write one path, --shared / runs them side by side."
@@ -93,10 +104,14 @@ class Clashes:
             self._isolation.discard(number, "its writes cannot be observed")
             return
         reason = f"another trial writes {self._shown(path)} too"
+        later = [each.number for each in clash.rivals if each.is_accepted and each.number > number]
+        is_serial = self._isolation.is_serial and not later
         if roots.around(path):
             self.are_roots_needed = True
-        elif not (self._isolation.is_serial or self._is_race_for_a_name(clash, path)):
+        elif not (is_serial or self._is_race_for_a_name(clash, path)):
             await self._make_private(clash, path)
+            if later and not roots.around(path):
+                self.overtaken[number] = out_of_order(number, later[0], self._shown(path))
             sharers = [clash.trial, *self._sharers(clash)]
             for trial in [*sharers, *self._watch.appends.mixed_with(sharers)]:
                 self._isolation.discard(trial.number, reason)
@@ -108,7 +123,7 @@ class Clashes:
         """Whether the trial may take another name if it starts again, as with `run3` and `run4`."""
         lost = self._raced.setdefault(clash.trial.number, set())
         name = numbered_part(path, clash.rivals)
-        if name is None or name in lost or len(lost) > len(self.trials) or not clash.rivals:
+        if name is None or name in lost or len(lost) > len(self.trials) or clash.is_removal:
             return False
         lost.add(name)
         recently = time.monotonic() - _RACE_SECONDS

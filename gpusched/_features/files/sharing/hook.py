@@ -1,40 +1,41 @@
 """Observes each attempt's files, validates what it has read, and commits what it has written."""
 
 import json
-import os
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-import anyio
+import anyio.lowlevel
 
 from gpusched._engine.attempt import Attempt
 from gpusched._engine.protocols import Hook
 from gpusched._features.files import trees
 from gpusched._features.files.extension import OBSERVER
-from gpusched._features.files.sharing.clashes import OWN_PATHS, Clashes
+from gpusched._features.files.sharing.clashes import OWN_PATHS, Clashes, out_of_order
 from gpusched._features.files.sharing.observer import Observer
-from gpusched._features.files.sharing.races import lost_race, may_be_out_of_order
-from gpusched._features.files.sharing.store import Store
+from gpusched._features.files.sharing.races import Races
+from gpusched._features.files.sharing.records import Records
 from gpusched._features.files.sharing.watch import Clash, Watch, WatchedTrial
 from gpusched._features.files.sharing.workspace import Workspace
 from gpusched._model.errors import RunFailed, one_line
 from gpusched._model.outcome import Outcome
+from gpusched._tracing.syscalls import Effect
+from gpusched._tracing.views import is_folder
 
 if TYPE_CHECKING:
     from gpusched._study.parts import Parts
 
 T = TypeVar("T")
 
-_BEST_VALUE = "the study's best value"  # a record for a trial that asks the study for results
 _ENDED_BY_ITSELF = None, "exception", "exit", "bad-value"  # its files are not half written
 # Attempts start again when a file has come or gone. After so many rounds of that, and with more
 # attempts discarded than accepted, trials take turns.
 _MOST_ROUNDS = 4
-_LEAST_WAIT = 2.0  # seconds, for earlier trials to show whether they write a trial's files too
 
 
 class SharedFiles(Hook):
@@ -44,34 +45,29 @@ class SharedFiles(Hook):
         observer: Observer,
         watch: Watch,
         clashes: Clashes,
-        store: Store,
         shown: Callable[[str], str],
         has_callbacks: bool,
     ) -> None:
         self._isolation, self._recorder = parts.isolation, parts.recorder
         self._run, self._folder = parts.recorder.summary, parts.recorder.folder
         self._disk_thread, self._shown = parts.disk_thread, shown
-        self._observer, self._watch, self._clashes, self._store = observer, watch, clashes, store
+        self._observer, self._watch, self._clashes = observer, watch, clashes
         self._trials, self._has_callbacks = clashes.trials, has_callbacks
+        self._races, self._records = Races(watch.log, watch.appends), Records()
+        self._real_paths = threading.Lock()  # held by whoever reads or changes the private ones
         self._tokens: dict[int, str] = {}
         self._opened: dict[int, float] = {}  # when each open trial first began
-        self._first: int | None = None
         self._highest_accepted = -1
-        self._completed: set[int] = set()
-        self._are_roots_only_read = False
+        self._completed = 0
+        self._writers_of_roots, self._are_roots_only_read = 0, False
         self._overwritten_unseen: set[str] = set()
         self._found: set[str] = set()  # the private paths that an accepted trial began with
-        self._lost_races: set[tuple[int, str]] = set()
+        self._lost_races: set[tuple[int, str | None]] = set()
         self._outdated, self._rounds, self._round_began = 0, 0, 0.0
-        # The records, for the question whose version stays.
-        self._holders: dict[str, int] = {}
-        self._broken_at: dict[str, float] = {}
-        self._best: list[tuple[float, float, int]] = []  # when it was set, the loss, the trial
-        self._in_doubt: dict[int, list[str]] = {}  # the files for which a trial is run again
 
     async def _on_disk(self, function: Callable[..., T], *arguments: object) -> T:
         def locked() -> T:
-            with self._store.lock:
+            with self._real_paths:
                 return function(*arguments)
 
         return await self._disk_thread.call(locked)
@@ -83,8 +79,11 @@ class SharedFiles(Hook):
 
     async def before_attempt(self, attempt: Attempt) -> None:
         await self._clashes.until_quiet()
-        number, is_alone = attempt.number, self._isolation.is_serial
-        self._first = number if self._first is None else self._first
+        number = attempt.number
+        if why := self._clashes.overtaken.get(number):
+            raise RunFailed(why)
+        is_late = self._highest_accepted > number and self._clashes.can_observe
+        is_alone = self._isolation.is_serial and not is_late
         if number not in self._trials:
             backups = self._folder.trial(number) / "backups"
             self._trials[number] = WatchedTrial(number, backups=backups, is_alone=is_alone)
@@ -95,7 +94,7 @@ class SharedFiles(Hook):
         if roots and ((needs_roots and not is_alone) or self._predecessor(number) is not None):
             await self._on_disk(self._give_versions, trial, roots)
         may_be_discarded = not is_alone or self._isolation.may_discard_lone_attempts
-        if trial.workspace or may_be_discarded or self._highest_accepted > number:
+        if trial.workspace or may_be_discarded:
             own = trial.workspace
             places = {root: str(own.place(root)) for root in own.roots} if own else {}
             token = self._tokens.setdefault(number, secrets.token_hex(16))
@@ -125,86 +124,90 @@ class SharedFiles(Hook):
 
     def on_result(self, attempt: Attempt) -> None:
         trial = self._trials[attempt.number]
-        trial.records = frozenset(attempt.records)
-        attempt.provisional |= trial.workspace is not None or self._must_wait(trial)
-
-    def _must_wait(self, trial: WatchedTrial) -> bool:
-        """Only the first trial's end shows whether trials build on each other's files."""
-        is_early = self._first in self._opened and self._first != trial.number
-        return is_early and not trial.is_alone and may_be_out_of_order(trial, self._watch.log)
+        may_wait = not (trial.is_alone or self._isolation.is_first(trial.number))
+        if may_wait and (shared := self._races.changes(trial)):
+            has_records = bool(attempt.records) or attempt.read_results
+            attempt.provisional |= has_records or self._races.evidence_needed(trial, shared) != 0
+        attempt.provisional |= trial.workspace is not None
 
     async def validate(self, attempt: Attempt, outcome: Outcome) -> None:
-        if (trial := self._trials.get(attempt.number)) is None:  # it never started
+        if (trial := self._trials.get(attempt.number)) is None or trial.is_alone:
             return
-        trial.records = self._records_of(attempt, outcome)
-        if trial.writes and not trial.is_alone:
+        number, started = trial.number, self._run.trials[trial.number].attempts[-1].started
+        loss = self._loss(outcome) if attempt.read_results else None
+        trial.records = frozenset(attempt.records | self._records.best_value(number, loss, started))
+        if trial.writes:
             for path, rivals in await self._on_disk(self._watch.log.changed_in_place, trial):
                 self._clashes.add(Clash(trial, path, rivals, has_happened=True))
-        if attempt.provisional and self._must_wait(trial):
-            with anyio.move_on_after(max(_LEAST_WAIT, time.monotonic() - trial.began)):
-                await self._isolation.turn(trial.number)
         await self._clashes.until_resolved(trial)
-        await self._discard_if_it_lost_a_race(trial, attempt, outcome)
-        if not (workspace := trial.workspace) or trial.is_alone:
+        if outcome.cause not in _ENDED_BY_ITSELF:
             return
-        changes = await self._on_disk(workspace.changes) if trial.records else []
-        if workspace.depends_on_order or any(self._rules(trial, path) != 1 for path in changes):
-            await self._discard_if_outdated(trial, at_its_turn=False)
-            await self._isolation.turn(trial.number)
+        await self._discard_if_it_lost_a_race(trial, has_failed=outcome.cause is not None)
+        trial.is_complete = outcome.state == "COMPLETE"
+        if not (trial.writes or trial.workspace):
+            return
+        self._isolation.notify()  # what it has written may be what another waits to see
+        shared, private = await self._on_disk(self._changes, trial)
+        await self._wait_for_earlier_trials(trial, shared, private)
+        await self._clashes.until_resolved(trial)
         await self._discard_if_outdated(trial, at_its_turn=True)
-        started = self._run.trials[trial.number].attempts[-1].started
-        if any(self._broken_at.get(name, 0) > started for name in trial.records):
-            self._run_again_if_in_doubt(trial, changes)
+        if paths := self._records.in_doubt(trial, started, [*shared, *private], set(private)):
+            name = self._shown(paths[0])
+            self._isolation.discard(number, f"it may have written {name} for an old record")
 
-    async def _discard_if_it_lost_a_race(
-        self, trial: WatchedTrial, attempt: Attempt, outcome: Outcome
+    def _changes(self, trial: WatchedTrial) -> tuple[list[str], list[str]]:
+        """The shared paths that it has changed, and the private ones."""
+        return self._races.changes(trial), trial.workspace.changes() if trial.workspace else []
+
+    async def _wait_for_earlier_trials(
+        self, trial: WatchedTrial, shared: list[str], private: list[str]
     ) -> None:
-        watch, transactions = self._watch, self._isolation.transactions
-        if trial.is_alone or not (watch.log.all_writers() or watch.roots.paths):
+        """They may yet change the same paths, and an accepted trial cannot run again."""
+        count = self._races.evidence_needed(trial, shared)
+        if private or (trial.workspace and trial.workspace.depends_on_order):
+            await self._discard_if_outdated(trial, at_its_turn=False)
+            count = None
+        elif shared and trial.records:
+            count = None
+        elif count and await self._on_disk(self._races.has_updated_database, trial):
             return
-        error = outcome.message + attempt.ended.output_tail if outcome.cause else ""
-        found = await self._disk_thread.call(lost_race, trial, error, watch.log, watch.appends)
-        # Those that it raced with may have been discarded and undone by now.
-        shared = set(watch.roots.paths).difference(trial.workspace.roots if trial.workspace else ())
-        named = ((root, None) for root in sorted(shared) if os.path.basename(root) in error)
-        found = found or next(named, None)
-        if found is None or (trial.number, found[0]) in self._lost_races:
-            return
-        path, maker = found
-        self._lost_races.add((trial.number, path))
-        if maker and (making := transactions.get(maker.number)):
-            await self._isolation.wait(trial.number, lambda: not making.is_running)
-        self._isolation.discard(trial.number, f"another trial was making {self._shown(path)}")
 
-    def _records_of(self, attempt: Attempt, outcome: Outcome) -> frozenset[str]:
-        records = frozenset(attempt.records)
-        if attempt.read_results and (loss := self._loss(outcome)) is not None:
-            started = self._run.trials[attempt.number].attempts[-1].started
-            if all((loss, attempt.number) < best[1:] for best in self._best if best[0] < started):
-                return records | {_BEST_VALUE}
-        return records
+        def may_go_on() -> bool:
+            others = (each for each in self._trials.values() if each is not trial)
+            return self._isolation.is_first(trial.number) or self._races.has_written(count, others)
+
+        await self._isolation.wait(trial.number, may_go_on)
+
+    async def _discard_if_it_lost_a_race(self, trial: WatchedTrial, has_failed: bool) -> None:
+        """It runs again once for each path, and once for a failure that any path may explain."""
+        number, watch = trial.number, self._watch
+        if not (watch.log.all_writers() or watch.roots.paths):
+            return
+        races = await self._disk_thread.call(lambda: [*self._races.lost(trial, has_failed)])
+        if has_failed and (newest := watch.roots.added_since(trial.began)):
+            races.append((newest, None))  # those who shared it may have been undone by now
+        races = [race for race in races if (number, race[0]) not in self._lost_races]
+        is_unexplained = has_failed and not races and (number, None) not in self._lost_races
+        if is_unexplained and (race := await self._disk_thread.call(self._races.suspect, trial)):
+            self._lost_races.add((number, None))
+            races = [race]
+        if not races:
+            return
+        path, maker = races[0]
+        self._lost_races.add((number, path))
+        if maker and (making := self._isolation.transactions.get(maker.number)):
+            await self._isolation.wait(number, lambda: not making.is_running)
+        self._isolation.discard(number, f"another trial was changing {self._shown(path)}")
+        await anyio.lowlevel.checkpoint()  # which ends the validation
 
     def _loss(self, outcome: Outcome) -> float | None:
         if not outcome.values or len(outcome.values) > 1:
             return None
         return outcome.values[0] * (-1 if self._run.directions[0] == "maximize" else 1)
 
-    def _rules(self, trial: WatchedTrial, path: str) -> int:
-        return len(self._store.history(trial, path).rules_with(trial.records))
-
-    def _run_again_if_in_doubt(self, trial: WatchedTrial, changes: list[str]) -> None:
-        """It has set a record that was out of date. A second run shows what that made it write."""
-        contested = (path for path in changes if self._store.history(trial, path).writers)
-        if paths := [path for path in contested if self._rules(trial, path) != 1]:
-            self._in_doubt[trial.number] = paths
-            reason = (
-                f"it may have written {self._shown(paths[0])} for a record that was out of date"
-            )
-            self._isolation.discard(trial.number, reason)
-
     async def _discard_if_outdated(self, trial: WatchedTrial, at_its_turn: bool) -> None:
-        workspace = trial.workspace
-        assert workspace
+        if (workspace := trial.workspace) is None:
+            return
         outdated = await self._on_disk(workspace.outdated, at_its_turn)
         # Python lists the script's folder for each import, so a listing alone says little.
         glimpsed = workspace.glimpsed - self._overwritten_unseen
@@ -219,7 +222,7 @@ class SharedFiles(Hook):
             self._rounds, self._round_began = self._rounds + 1, time.monotonic()
         rewritten = [path for path in outdated if path in workspace.read]
         name = self._shown((rewritten or outdated)[0])
-        if rewritten or (self._rounds > _MOST_ROUNDS and self._outdated >= len(self._completed)):
+        if rewritten or (self._rounds > _MOST_ROUNDS and self._outdated >= self._completed):
             verb = "reads" if rewritten else "looks for"
             self._isolation.serialize(
                 f"Trial {trial.number} {verb} {name}, which other trials write. Trials now run one "
@@ -232,46 +235,53 @@ class SharedFiles(Hook):
     async def accept(self, attempt: Attempt, outcome: Outcome) -> None:
         if (trial := self._trials.get(attempt.number)) is None:
             return
-        self._note_accepted(trial, outcome)
+        trial.is_accepted = True
+        self._highest_accepted = max(self._highest_accepted, trial.number)
+        self._completed += trial.is_complete
+        self._races.accept(trial)
+        workspace = trial.workspace if outcome.cause in _ENDED_BY_ITSELF else None
         try:
-            if trial.workspace and outcome.cause in _ENDED_BY_ITSELF:
-                await self._commit(trial, trial.workspace, outcome)
-            elif trial.is_alone and trial.writes:
-                await self._on_disk(self._store.adopt, trial, self._holders)
+            changes = await self._on_disk(workspace.changes) if workspace else []
+            written = set() if trial.is_alone else {*trial.writes, *changes}
+            self._records.accept(trial, self._loss(outcome), written)
+            if workspace:
+                await self._commit(trial, workspace, changes)
         except OSError as error:
             raise RunFailed(
                 f"The files of trial {trial.number} cannot be put in place: {one_line(error)}. "
                 "Mend that, then resume."
             ) from None
 
-    def _note_accepted(self, trial: WatchedTrial, outcome: Outcome) -> None:
-        number, now = trial.number, time.time()
-        trial.is_accepted = True
-        self._highest_accepted = max(self._highest_accepted, number)
-        if outcome.state == "COMPLETE":
-            self._completed.add(number)
-        loss = self._loss(outcome)
-        if loss is not None and not (self._best and self._best[-1][1:] < (loss, number)):
-            self._best.append((now, loss, number))
-        holders = dict(self._isolation.record_holders)
-        if self._best:
-            holders[_BEST_VALUE] = self._best[-1][2]
-        self._broken_at |= {name: now for name, _ in holders.items() - self._holders.items()}
-        self._holders = holders
-
-    async def _commit(self, trial: WatchedTrial, workspace: Workspace, outcome: Outcome) -> None:
-        changes = await self._on_disk(self._store.commit, trial, workspace, self._holders)
-        for path in set(self._in_doubt.pop(trial.number, ())).difference(changes):
-            if outcome.state == "COMPLETE":
-                self._store.histories[path].note_skipped(trial.records)
+    async def _commit(self, trial: WatchedTrial, workspace: Workspace, changes: list[str]) -> None:
+        holders = self._isolation.record_holders
+        kept = [path for path in changes if not self._records.is_superseded(trial, path, holders)]
+        await self._on_disk(self._put_in_place, trial, workspace, kept)
         self._overwritten_unseen |= workspace.overwrote_unseen()
         self._found |= (found := workspace.found_roots() - self._found)
         if workspace.read and not changes:  # as with a download, which one trial has made for all
-            histories = self._store.histories.values()
-            self._are_roots_only_read |= all(len(each.writers) == 1 for each in histories)
+            self._are_roots_only_read |= self._writers_of_roots <= 1
+        self._writers_of_roots += bool(changes)
         for other in [*self._trials.values()] if changes or found else ():
-            if other.workspace and not other.is_accepted:
+            if not other.is_accepted:
                 await self._discard_if_outdated(other, at_its_turn=False)
+
+    def _put_in_place(self, trial: WatchedTrial, workspace: Workspace, changes: list[str]) -> None:
+        """A later trial may have been accepted before a path was known to be shared."""
+        overwritten = set()
+        for path in changes:
+            rivals = self._watch.log.rivals(trial, path)
+            later = [each for each in rivals if each.is_accepted and each.number > trial.number]
+            if not later or is_folder(path) or workspace.has_only_appended(path):
+                continue
+            have_appended = all(each.writes[path].effects == {Effect.APPEND} for each in later)
+            start = self._watch.appends.start_after(trial.number, path) if have_appended else None
+            if workspace.builds_on(path) or (have_appended and start is None):
+                raise RunFailed(out_of_order(trial.number, later[0].number, self._shown(path)))
+            if start is None:
+                overwritten.add(path)
+            else:
+                trees.append(Path(path), start, workspace.place(path))
+        workspace.commit([path for path in changes if path not in overwritten])
 
     async def on_discard(self, attempt: Attempt) -> None:
         self._observer.attempts.pop(self._tokens.pop(attempt.number, ""), None)
@@ -280,10 +290,11 @@ class SharedFiles(Hook):
 
     @contextmanager
     def around_tell(self, number: int, outcome: Outcome) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self._has_callbacks:
-                stack.enter_context(self._watch.appends.by_the_script())
-                stack.enter_context(self._store.showing(number))
+        if not self._has_callbacks:
+            yield
+            return
+        lock = self._real_paths if self._watch.roots.paths else nullcontext()
+        with self._watch.appends.by_the_script(), lock:
             yield
 
     def after_tell(self, number: int) -> None:
@@ -298,16 +309,7 @@ class SharedFiles(Hook):
     def _clear_up(self, trial: WatchedTrial) -> None:
         self._watch.appends.forget_accepted()
         trees.remove(trial.backups)
-        with self._store.lock:
-            self._store.release(trial.number)
 
     async def after_run(self) -> None:
         if self._watch.abandoned.paths:
             await self._disk_thread.call(self._watch.abandoned.remove, "/")
-        if self._store.histories:
-            doubtful = await self._on_disk(self._store.close, self._completed)
-            for path, last in doubtful.items():
-                self._recorder.warn(
-                    f"Every trial wrote {self._shown(path)}, and it holds the best one's version. "
-                    f"The last one's is {self._shown(os.fspath(last))}."
-                )

@@ -5,12 +5,13 @@ These are guesses. A wrong one costs a further clash, or some needless links.
 
 import os
 import re
+import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from gpusched._features.files import trees
 from gpusched._features.files.places import shown, with_temporary_files
-from gpusched._features.files.sharing.writes import Writer
+from gpusched._features.files.sharing.writes import Writer, shape
 from gpusched._record.atomic import write_atomically
 from gpusched._tracing.views import is_within
 
@@ -36,6 +37,10 @@ class Roots:
         self._file, self._base, self._protected, self._locked = file, base, protected, locked
         names = os.fsdecode(file.read_bytes()).split("\0")[:-1] if file.exists() else []
         self.paths = [*filter(self._is_allowed, (os.path.join(base, name) for name in names))]
+        self._newest: tuple[float, str | None] = 0.0, None  # with when it was added
+
+    def added_since(self, moment: float) -> str | None:
+        return self._newest[1] if self._newest[0] > moment else None
 
     def around(self, path: str) -> str | None:
         return next((root for root in self.paths if is_within(path, root)), None)
@@ -51,7 +56,7 @@ class Roots:
                     paths = [*(old for old in paths if not is_within(old, new)), new]
         names = "".join(f"{shown(each, self._base)}\0" for each in paths)  # a project may move
         write_atomically(self._file, os.fsencode(names))
-        self.paths = paths
+        self.paths, self._newest = paths, (time.monotonic(), root)
         return root
 
     def _root_for(self, path: str, rivals: Collection[Writer]) -> str | None:
@@ -76,7 +81,7 @@ class Roots:
 
         def is_likely(other: str) -> bool:
             own_part = other.removeprefix(os.path.commonpath([path, other]))
-            is_alike = re.sub(r"\d+", "0", other) == re.sub(r"\d+", "0", path)
+            is_alike = shape(other) == shape(path)
             return is_alike or not re.search(r"\d", os.path.splitext(own_part)[0])
 
         written = (p for rival in rivals for p, write in [*rival.writes.items()] if write.replaces)

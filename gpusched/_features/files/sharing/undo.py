@@ -67,7 +67,7 @@ def undo(discarded: Collection[Writer], log: WriteLog, folders: AbandonedFolders
         if write.effects == {Effect.APPEND} or (now := trees.stamp(path)) == write.before:
             continue
         if write.before is None and now == trees.FOLDER:
-            folders.paths.update([] if is_in_use else [path])
+            folders.paths.add(path)
         elif write.before == trees.FOLDER:
             os.makedirs(path, exist_ok=True)
         elif is_in_use or path in log.locked or not (write.backup or write.before is None):

@@ -39,6 +39,7 @@ class Clash:
     path: str | None  # None if its writes cannot be observed
     rivals: list[Writer] = field(default_factory=list)
     has_happened: bool = False  # or else the write was blocked in time
+    is_removal: bool = False
 
 
 @dataclass
@@ -89,11 +90,14 @@ class Watch:
         if not trial.is_alone and (holds_root or self.roots.around(path)):
             self._block(Clash(trial, path))
         if effect == Effect.MAKE_FOLDER and path in self.abandoned.paths:
-            self.abandoned.remove(path)  # or the call would fail
+            if self.log.others(trial, path):
+                self.abandoned.paths.discard(path)
+            else:
+                self.abandoned.remove(path)  # or the call would fail
         write = self.log.add(trial, use, may_clash=not trial.is_alone)
         if not isinstance(write, Write):
             if write:
-                self._block(Clash(trial, path, write))
+                self._block(Clash(trial, path, write, is_removal=effect in REMOVALS))
         elif effect == Effect.APPEND:
             is_lock = path in self.log.locked and is_lock_file(path)
             if write.effects == {Effect.APPEND} and not is_lock:

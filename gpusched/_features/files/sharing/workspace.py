@@ -9,7 +9,7 @@ from pathlib import Path
 from gpusched._features.files import trees
 from gpusched._features.files.sharing.writes import REPLACEMENTS
 from gpusched._tracing.syscalls import Effect
-from gpusched._tracing.views import Use, is_within
+from gpusched._tracing.views import Use, is_folder, is_within
 
 State = tuple[int, ...]  # a file's stamp and inode; empty if it is missing
 _READING = Effect.READ, Effect.UPDATE, Effect.MOVE_FROM
@@ -140,6 +140,11 @@ class Workspace:
         """Those that have come, gone or changed their outline since the trial began."""
         return [p for p in [*paths] if _outline(_state(p)) != _outline(self._start.get(p, ()))]
 
+    def builds_on(self, path: str) -> bool:
+        """Whether its change to a file that it found is more than a new version of it."""
+        was_file = self._start.get(path, trees.FOLDER) != trees.FOLDER
+        return was_file and (path in self.read or not os.path.lexists(self.place(path)))
+
     def found_roots(self) -> set[str]:
         return self._start.keys() & self.roots
 
@@ -156,8 +161,21 @@ class Workspace:
                 found.append(path)
         return found
 
-    def appended_from(self, path: str) -> int | None:
-        """The file's first size, if the trial has only appended to it."""
-        if self._effects.get(path) == {Effect.APPEND} and path not in self._replaced:
-            return self._first_sizes[path]
-        return None
+    def has_only_appended(self, path: str) -> bool:
+        return self._effects.get(path) == {Effect.APPEND} and path not in self._replaced
+
+    def commit(self, changes: list[str]) -> None:
+        """Makes those changes at the real paths, and removes the workspace."""
+        for path in changes:
+            own = self.place(path)
+            if is_folder(str(own)):
+                trees.link(own, Path(path))
+            elif self.has_only_appended(path):
+                trees.append(own, self._first_sizes[path], Path(path))
+            elif os.path.lexists(own) or not is_folder(path):
+                trees.move(own, Path(path))
+        for path in reversed(changes):
+            if not os.path.lexists(self.place(path)) and is_folder(path):
+                with suppress(OSError):  # it holds the files of others
+                    os.rmdir(path)
+        trees.remove(self.folder)

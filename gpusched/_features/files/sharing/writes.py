@@ -38,6 +38,10 @@ class Write:
     def replaces(self) -> bool:
         return not self.effects.isdisjoint(REPLACEMENTS)
 
+    @property
+    def removes(self) -> bool:
+        return not self.effects.isdisjoint(REMOVALS)
+
 
 @dataclass(eq=False)
 class Writer:
@@ -47,6 +51,7 @@ class Writer:
     began: float = field(default_factory=time.monotonic)
     began_ns: int = field(default_factory=time.time_ns)  # on the clock of files' times
     told: float = math.inf  # when its callbacks had run
+    is_complete: bool = False  # it has returned a value, and no clash of its own is pending
     is_accepted: bool = False
     records: frozenset[str] = frozenset()  # the variables of that kind which it has assigned
     writes: dict[str, Write] = field(default_factory=dict)
@@ -55,6 +60,11 @@ class Writer:
     def overlaps(self, other: "Writer") -> bool:
         """Whether plain Python would not have shown this trial the other's finished work."""
         return other is not self and (other.told > self.began or other.number > self.number)
+
+
+def shape(path: str) -> str:
+    """What paths have in common that differ only in their numbers."""
+    return re.sub(r"[0-9a-f]{8,}|\d+", "0", path)
 
 
 def with_content(uses: list[Use], source: str) -> Iterator[Use]:
