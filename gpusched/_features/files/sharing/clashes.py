@@ -14,6 +14,7 @@ from gpusched._features.files.sharing.roots import numbered_part
 from gpusched._features.files.sharing.undo import undo
 from gpusched._features.files.sharing.watch import Clash, Watch, WatchedTrial
 from gpusched._features.files.sharing.writes import Writer
+from gpusched._tracing.syscalls import Effect
 
 if TYPE_CHECKING:
     from gpusched._study.parts import Parts
@@ -34,6 +35,11 @@ def out_of_order(number: int, later: int, path: str) -> str:
         f"{number} came to it, so the file cannot be what plain Python would leave. {OWN_PATHS}. "
         "Or run one trial at a time. With resume, the search goes on from the file as it is."
     )
+
+
+def _has_changed(writer: Writer, is_private: Callable[[str], object]) -> bool:
+    writes = (write for path, write in [*writer.writes.items()] if is_private(path))
+    return any(write.effects != {Effect.MAKE_FOLDER} for write in writes)
 
 
 class Clashes:
@@ -112,7 +118,7 @@ class Clashes:
             await self._make_private(clash, path)
             if later and not roots.around(path):
                 self.overtaken[number] = out_of_order(number, later[0], self._shown(path))
-            sharers = [clash.trial, *self._sharers(clash)]
+            sharers = [clash.trial, *self._may_have_read()]
             for trial in [*sharers, *self._watch.appends.mixed_with(sharers)]:
                 self._isolation.discard(trial.number, reason)
         self._isolation.discard(number, reason)
@@ -147,7 +153,7 @@ class Clashes:
                 self._roots_added += 1
                 text = f"{who} write {self._shown(path)}, so each trial gets its own version of "
                 text += "it" if root == path else self._shown(root)
-                self._recorder.say(f"{text}. Those that shared it start again.", warning=False)
+                self._recorder.say(f"{text}. The open trials start again.", warning=False)
                 return
             why = "it holds too much to give each a version"
         self._isolation.serialize(
@@ -155,16 +161,16 @@ class Clashes:
             f"{OWN_PATHS}."
         )
 
-    def _sharers(self, clash: Clash) -> list[WatchedTrial]:
-        """The open trials that wrote a path while it was shared, unless their work can stand."""
-
-        def has_shared(trial: WatchedTrial) -> bool:
-            return trial in clash.rivals or any(map(self._watch.roots.around, [*trial.writes]))
+    def _may_have_read(self) -> list[WatchedTrial]:
+        """The open trials that had a path while it was shared: all, unless one had it to itself."""
+        around = self._watch.roots.around
+        writers = [each for each in self._watch.log.all_writers() if _has_changed(each, around)]
 
         def can_stand(trial: WatchedTrial) -> bool:
-            return self._isolation.is_first(trial.number) and not self._is_running(trial)
+            has_ended = self._isolation.is_first(trial.number) and not self._is_running(trial)
+            return has_ended and not any(map(trial.overlaps, writers))
 
-        return [each for each in self.trials.values() if has_shared(each) and not can_stand(each)]
+        return [each for each in self.trials.values() if not can_stand(each)]
 
     async def undo(self, trial: WatchedTrial) -> None:
         """Waits for the others that are being discarded, since their writes may lie between."""

@@ -180,12 +180,10 @@ class SharedFiles(Hook):
 
     async def _discard_if_it_lost_a_race(self, trial: WatchedTrial, has_failed: bool) -> None:
         """It runs again once for each path, and once for a failure that any path may explain."""
-        number, watch = trial.number, self._watch
-        if not (watch.log.all_writers() or watch.roots.paths):
+        number = trial.number
+        if not self._watch.log.all_writers():
             return
         races = await self._disk_thread.call(lambda: [*self._races.lost(trial, has_failed)])
-        if has_failed and (newest := watch.roots.added_since(trial.began)):
-            races.append((newest, None))  # those who shared it may have been undone by now
         races = [race for race in races if (number, race[0]) not in self._lost_races]
         is_unexplained = has_failed and not races and (number, None) not in self._lost_races
         if is_unexplained and (race := await self._disk_thread.call(self._races.suspect, trial)):

@@ -25,6 +25,7 @@ class Races:
         self._log, self._appends = log, appends
         self._began_ns = time.time_ns()
         self._most_writes = 0  # of a completed trial that has been accepted
+        self._are_tidied = False  # a trial has removed another's file, so none is safe from that
         self._first_writers: dict[str, int] = {}  # by shape, the first accepted trial to write one
 
     def accept(self, trial: Writer) -> None:
@@ -49,10 +50,10 @@ class Races:
         None if nothing can show that: it has removed something, or rewritten another trial's file.
         """
         unnumbered = [trial.writes[path] for path in paths if not _has_number(path, trial)]
-        for write in unnumbered:
-            if write.before and (write.removes or write.before[2] >= self._began_ns):
-                return None
-        return len(unnumbered)
+        found = [(write.removes, write.before[2]) for write in unnumbered if write.before]
+        self._are_tidied |= any(removes and made >= self._began_ns for removes, made in found)
+        is_shared = any(removes or made >= self._began_ns for removes, made in found)
+        return None if is_shared or (paths and self._are_tidied) else len(unnumbered)
 
     def has_written(self, count: int | None, others: Iterable[Writer]) -> bool:
         """Whether a trial has run to its end, and written so many paths with no clash."""

@@ -5,7 +5,6 @@ These are guesses. A wrong one costs a further clash, or some needless links.
 
 import os
 import re
-import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -37,10 +36,6 @@ class Roots:
         self._file, self._base, self._protected, self._locked = file, base, protected, locked
         names = os.fsdecode(file.read_bytes()).split("\0")[:-1] if file.exists() else []
         self.paths = [*filter(self._is_allowed, (os.path.join(base, name) for name in names))]
-        self._newest: tuple[float, str | None] = 0.0, None  # with when it was added
-
-    def added_since(self, moment: float) -> str | None:
-        return self._newest[1] if self._newest[0] > moment else None
 
     def around(self, path: str) -> str | None:
         return next((root for root in self.paths if is_within(path, root)), None)
@@ -56,7 +51,7 @@ class Roots:
                     paths = [*(old for old in paths if not is_within(old, new)), new]
         names = "".join(f"{shown(each, self._base)}\0" for each in paths)  # a project may move
         write_atomically(self._file, os.fsencode(names))
-        self.paths, self._newest = paths, (time.monotonic(), root)
+        self.paths = paths
         return root
 
     def _root_for(self, path: str, rivals: Collection[Writer]) -> str | None:

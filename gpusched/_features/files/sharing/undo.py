@@ -69,7 +69,8 @@ def undo(discarded: Collection[Writer], log: WriteLog, folders: AbandonedFolders
         if write.before is None and now == trees.FOLDER:
             folders.paths.add(path)
         elif write.before == trees.FOLDER:
-            os.makedirs(path, exist_ok=True)
+            if write.removes:
+                os.makedirs(path, exist_ok=True)
         elif is_in_use or path in log.locked or not (write.backup or write.before is None):
             lost += [path] if now and now[1] else []
         elif write.backup:
