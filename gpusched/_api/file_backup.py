@@ -114,7 +114,7 @@ class FileBackup:
             say([f"The script has written {_listed(new)} anew. {earlier}"])
 
     def restore_storages(self) -> None:
-        """Before the script opens one, which would otherwise be made anew."""
+        """Puts the studies' files back before the script opens one, and so makes it anew."""
         if self._lock:
             self._paused.touch()
             try:
@@ -123,7 +123,7 @@ class FileBackup:
                 self._paused.unlink()
 
     def stop(self) -> None:
-        """After `restore`."""
+        """Ends the backup and says what was put back. Call `restore` first."""
         if self._lock is None:
             return
         if self._detach:
@@ -151,7 +151,7 @@ class FileBackup:
             ) from None
 
     def _recover(self, backup: Path) -> None:
-        """The user may have written to the files since, so what makes way is kept."""
+        """Puts back a killed resume's backup, and keeps the files that it replaces."""
         place = backup / _PLACE
         if place.is_symlink() and place.readlink() != self._run_folder:
             raise SetupError(

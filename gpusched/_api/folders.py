@@ -64,6 +64,15 @@ def winners(run: RunSummary, folder: RunFolder) -> list[TrialSummary]:
     raise SetupError(f"{folder.path} has no best trial: {why}.")
 
 
+def only_winner(run: RunSummary, folder: RunFolder, advice: str) -> TrialSummary:
+    """Returns the best trial. For a Pareto front, it raises with `advice` and the numbers."""
+    first, *others = front = winners(run, folder)
+    if others:
+        numbers = ", ".join(str(trial.number) for trial in front[:20]) + ", ..." * (len(front) > 20)
+        raise SetupError(f"With several objectives, no one trial is best. {advice} {numbers}.")
+    return first
+
+
 def trial_number(typed: str, folder: RunFolder) -> int:
     """Returns the number of the trial that the user has named by number, or as `best`."""
     if typed.strip().lower() != "best":
@@ -72,12 +81,7 @@ def trial_number(typed: str, folder: RunFolder) -> int:
         except ValueError:
             raise SetupError(f"{typed!r} is neither a trial's number nor the word best.") from None
     run = folder.summary()
-    first, *others = front = winners(run, folder)
-    if others:
-        numbers = ", ".join(str(trial.number) for trial in front[:20]) + ", ..." * (len(front) > 20)
-        raise SetupError(
-            f"With several objectives, no one trial is best. Name one of the front: {numbers}."
-        )
+    first = only_winner(run, folder, "Name one of the front:")
     if not run.has_run(first):
         own = f" This run's own best is trial {run.own_best.number}." if run.own_best else ""
         raise SetupError(f"The study's best, trial {first.number}, is from outside this run.{own}")

@@ -155,7 +155,7 @@ def run_search(search: Search, is_enough: Callable[[], bool] | None = None) -> N
 
 
 def _guard_files_until_next_call(execution: Execution) -> None:
-    """A resumed script repeats what it did between its calls."""
+    """Backs up the user's files, since a resumed script repeats what it did between its calls."""
     session = current_session()
     if session.catching_up or (execution.position.is_past and not session.is_command):
         session.back_up_files(execution.folder, [execution.folder.summary()])

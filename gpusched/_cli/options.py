@@ -37,7 +37,7 @@ def _parameter(name: str, row: Option) -> inspect.Parameter:
 def with_options(
     command: Command, options: Mapping[str, Option], without: Collection[str] = ()
 ) -> Command:
-    """The command gets `flags`: the options that were given, as typed."""
+    """Adds the options to a command, which gets those that were given as `flags`, as typed."""
     table = {name: row for name, row in options.items() if row.flag and name not in without}
 
     @wraps(command)
@@ -57,7 +57,7 @@ def with_options(
 
 
 def _take_password_off_command_line(storage: str) -> None:
-    """All of a machine's users can list a run's arguments, and each forked trial has them too."""
+    """Starts this command again with the URL in a variable, since any user can read arguments."""
     typed, kept = iter(sys.argv[1:]), []
     if hide_url_passwords(storage) == storage:
         return

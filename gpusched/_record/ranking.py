@@ -8,6 +8,7 @@ from functools import cache
 from typing import Literal
 
 from gpusched._record.trial_summary import TrialSummary
+from gpusched._record.trial_summary import sign_of as sign_of
 
 LEVEL = 0.95
 
@@ -64,11 +65,6 @@ def _t_quantile(freedom: int) -> float:
         return tails - (1 - LEVEL)
 
     return float(mpmath.findroot(excess, 1.9, solver="newton"))  # each quantile lies above
-
-
-def sign_of(direction: str) -> int:
-    """Gives the factor that turns a value into a loss."""
-    return -1 if direction == "maximize" else 1
 
 
 def best_first(

@@ -12,7 +12,7 @@ _FILE = "values.json"
 
 
 def store_secrets(folder: Path) -> None:
-    """Those of the environment are left out: `resume` finds them there again. Raises OSError."""
+    """Stores the typed secrets. `resume` finds the others in the environment. Raises OSError."""
     stored = _read(folder)
     if not known_secrets().typed.items() <= stored.items():
         (folder / SECRETS).mkdir(parents=True, exist_ok=True)
@@ -22,7 +22,7 @@ def store_secrets(folder: Path) -> None:
 
 
 def recall_secrets(folder: Path) -> None:
-    """Another user cannot read them, and is asked for a variable when one is needed."""
+    """Loads the stored secrets. Another user cannot, and is asked for a variable instead."""
     known_secrets().add_typed(_read(folder))
 
 

@@ -15,6 +15,7 @@ from gpusched._record.trial_summary import (
     UNFINISHED_CAUSES,
     TrialSummary,
     pareto_front,
+    sign_of,
     without_numbers,
 )
 
@@ -378,11 +379,8 @@ class RunSummary(Struct):
             return False
         if other is None or not other.values:
             return True
-        if trial.values == other.values:
-            return trial.number < other.number
-        if directions[0] == "maximize":
-            return trial.values > other.values
-        return trial.values < other.values
+        sign = sign_of(directions[0])
+        return (sign * trial.values[0], trial.number) < (sign * other.values[0], other.number)
 
     def every_trial(self) -> list[TrialSummary]:
         """Returns the trials by number, with those that wait and those that the program added."""

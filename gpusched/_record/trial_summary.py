@@ -142,11 +142,16 @@ def message_pattern(message: str) -> str:
     return re.sub(r"""(?<!\w)('[^']*'|"[^"]*")""", "#", without_numbers(message))
 
 
+def sign_of(direction: str) -> int:
+    """Gives the factor that turns a value into a loss."""
+    return -1 if direction == "maximize" else 1
+
+
 def pareto_front(trials: Iterable[TrialSummary], directions: Sequence[str]) -> list[TrialSummary]:
     """Returns the trials that no other dominates, the best in the first objective first."""
     import numpy
 
-    signs = [-1.0 if direction == "maximize" else 1.0 for direction in directions]
+    signs = list(map(sign_of, directions))
     ranked = sorted(
         (
             ([sign * value for sign, value in zip(signs, trial.values, strict=True)], trial)
@@ -167,7 +172,7 @@ def pareto_front(trials: Iterable[TrialSummary], directions: Sequence[str]) -> l
 
 def beyond_best(trials: Sequence[TrialSummary], keep: int, directions: Sequence[str]) -> list[int]:
     """The trials outside the best `keep`. With several objectives, the least dominated are best."""
-    signs = [-1 if direction == "maximize" else 1 for direction in directions]
+    signs = list(map(sign_of, directions))
     losses = {
         trial.number: [sign * value for sign, value in zip(signs, trial.values, strict=False)]
         for trial in trials

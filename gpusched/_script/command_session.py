@@ -56,18 +56,18 @@ class CommandSession(Session):
         self.root = RunFolder(self.settings.run_dir) if self.settings.run_dir else None
         # Whether other nodes may be running the same script for the same trials.
         self.shares_budget = self.settings.total_trials is not None
-        # The last word on the arguments of the program's create_study and load_study.
+        # It makes the last changes to the arguments of the program's create_study and load_study.
         self.redirected: Callable[[dict[str, Any]], dict[str, Any]] = self._without_grid_pruner
         self.changed_budget = self._budget_changed_since_start()
 
     def resume_if_begun(self, root: RunFolder) -> None:
-        """For a command that is given again just as it was first typed."""
+        """Turns a command that is given again, as by Slurm, into a resume of its folder."""
         self.root, self.flags["resume"] = root, bool(root.summary().calls)
         self.settings = dataclasses.replace(self.settings, resume=self.flags["resume"])
         self.changed_budget = self._budget_changed_since_start()
 
     def _budget_changed_since_start(self) -> set[str]:
-        """An earlier resume, or `control`, may have changed the others since they were typed."""
+        """Names the limits that this start changes. The others stay as the log has them."""
         if not (self.root and self.settings.resume and (header := self.root.summary().header)):
             return set(BUDGET)
         first = header.invocation.flags if header.invocation else {}
@@ -80,7 +80,7 @@ class CommandSession(Session):
         return [folder.summary() for folder in [root, *root.later_studies()]] if root else []
 
     def check_early(self) -> None:
-        """What can be refused before the script has spent minutes loading its data."""
+        """Refuses a used folder or missing GPUs, before the script spends minutes on its data."""
         if self.root and not self.rerun:
             with self.root.claim():
                 if self.root.summary().calls and not self.settings.resume:

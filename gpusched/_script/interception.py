@@ -1,4 +1,4 @@
-"""Optuna as a script under `gpusched run` sees it."""
+"""Patches Optuna for a script under `gpusched run`, so that its searches run on the pool."""
 
 import gc
 import inspect
@@ -41,16 +41,18 @@ def _stored_as(keywords: dict[str, Any]) -> tuple[object, object]:
 
 
 class Interception:
+    """Also applies the flags, and keeps a resumed script from changing its study twice."""
+
     def __init__(self, session: CommandSession) -> None:
-        self.announces = True  # that a flag overrides the script's call
+        self.reports_overrides = True  # It says so when a flag overrides the script's call.
         self.asked = False
-        self.said: set[str] = set()  # why a search ran without the pool
+        self.reasons_without_pool: set[str] = set()
         self._session, self._pid = session, os.getpid()
         self._created = 0
         self._numbers: dict[tuple[object, object], int] = {}  # by the script's storage and name
         self._additions: Any = None
         self._restore_ask: Callable[[], None] = lambda: None
-        self._turn = threading.Lock()
+        self._one_at_a_time = threading.Lock()
         starts = [run.calls[0].started for run in session.recorded_runs if run.calls]
         self._stored_names = [start.study_name for start in starts if start.storage]
 
@@ -93,13 +95,13 @@ class Interception:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         is_tuner = compat.is_lightgbm_tuner(given["func"])
         if why_not := _TUNER if is_tuner else _WORKER if os.getpid() != self._pid else None:
-            if why_not not in self.said:
+            if why_not not in self.reasons_without_pool:
                 self._session.warn(why_not)
-            self.said.add(why_not)
+            self.reasons_without_pool.add(why_not)
             original(*args, **kwargs)
             return
-        self._restore_ask()  # it only tells why a script has made no such call
-        with self._turn:  # each call has the whole pool, so the script's threads take turns
+        self._restore_ask()  # `ask` was watched only to explain a script without this call.
+        with self._one_at_a_time:  # Each call has the whole pool, so threads take turns.
             optimize(given.pop("self"), given.pop("func"), **given)
 
     def _open_database(self, original: Any, *args: Any, **kwargs: Any) -> None:
@@ -137,7 +139,7 @@ class Interception:
         if "study_name" in overrides and (number := self._number_of(keywords)) > 1:
             overrides["study_name"] += f"-{number}"
         for name, option in STUDY_OPTIONS.items():
-            if name in overrides and self.announces:
+            if name in overrides and self.reports_overrides:
                 say([f"{option.flag} overrides the script's {call}."])
         return keywords | overrides
 

@@ -64,7 +64,7 @@ def occupy(node: RunFolder, identity: Identity, only_if_new: bool = False) -> bo
 
 
 def _take_folder(root: RunFolder, own: Identity, resuming: bool, rerun_failed: bool) -> RunFolder:
-    """The first comer has the folder itself. A node that comes back has its old one."""
+    """Locks a node's folder. The first node gets the root, and a returning one its old folder."""
     refuse_overwriting(root.path)
     if not root.nodes() and occupy(root, own, only_if_new=True):
         return root
@@ -93,7 +93,7 @@ def _nodes_with_failures(root: RunFolder) -> list[RunFolder]:
 
 
 def check_same_study(root: RunFolder, own: Identity) -> None:
-    """Trial numbers name the folders of all nodes, so they must come from one study."""
+    """Refuses a folder whose nodes work on another study, since trial numbers would clash."""
     for node in filter(_has_begun, root.nodes().values()):
         other = _identity_of(node)
         if other is None:

@@ -14,7 +14,6 @@ from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._script.command_session import CommandSession
-from gpusched._script.trial_layer import TrialLayer
 from gpusched._study import compat
 from gpusched._tracing import layer
 
@@ -52,13 +51,11 @@ class Rerun(ABC):
         if protects_files():
             _enter_throwaway_layer()
 
-    def isolate_trials(self, search: Any, keep: bool) -> None:
-        """Gives each trial a layer of its own. With `keep`, that stays: see `written_by`."""
-        if layer.is_active():
-            search.work.extensions.insert(0, TrialLayer(keep))
-
     def _with_copy(self, study_keywords: dict[str, Any]) -> dict[str, Any]:
-        """Without the run's own trials, or a script that counts them would skip its search."""
+        """Gives the script a copy of its storage, as it was before the run's first trial.
+
+        A script that counts the study's trials would otherwise skip its search.
+        """
         from gpusched._study.replay_copies import MemoryCopy
 
         sizes = {self._run.calls[0].started.study_name: min(self._run.trials)}
@@ -97,7 +94,7 @@ class Rerun(ABC):
 
     @abstractmethod
     def _at_call(self, search: Any) -> NoReturn:
-        """The study has all its trials."""
+        """Does the command's work, and ends the program. The study has all its trials by now."""
 
 
 def show_storages_again(runs: list[RunSummary]) -> None:

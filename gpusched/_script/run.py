@@ -54,7 +54,7 @@ def _run_script(typed: Invocation, session: CommandSession) -> None:
     session.recorded_calls = sum(len(run.calls) for run in session.recorded_runs)
     optuna = Interception(session)
     on_import("optuna", optuna.install)  # not imported here: the script may set variables first
-    _command_line = sys.modules["__main__"]  # its frames still need their globals
+    _command_line = sys.modules["__main__"]  # This keeps the running frames' globals alive.
     sys.modules["__main__"] = main
     watch_imports(lambda path: session.provenance.note_loading([path]))
     compiled = code()
@@ -68,11 +68,11 @@ def _run_script(typed: Invocation, session: CommandSession) -> None:
             raise
         if session.catching_up and not session.shown and _is_unfinished(session):
             raise RunFailed(_NOT_CAUGHT_UP) from None
-        if not (session.calls or optuna.said or {"-h", "--help"} & set(typed.args)):
+        if not (session.calls or optuna.reasons_without_pool or {"-h", "--help"} & set(typed.args)):
             session.warn(_ASK_AND_TELL if optuna.asked else _CALL_NOT_MADE)
         _record_end(session)
         raise
-    optuna.announces = False
+    optuna.reports_overrides = False
     if not (session.pending_stop or session.refused) and (session.catching_up or not session.calls):
         _after_missing_call(main, session, optuna)
     _record_end(session)
@@ -89,9 +89,9 @@ def _after_missing_call(main: ModuleType, session: CommandSession, optuna: Inter
     if session.catching_up and (uses or session.calls):
         if not (uses and all(map(optimize_calls.is_plain, uses)) and hasattr(main, "study")):
             raise RunFailed(_NOT_CAUGHT_UP)
-        while session.catching_up:  # it took the trials that were cut short for done
+        while session.catching_up:  # The script has counted interrupted trials as done.
             _optimize_objective(main, session)
-    elif optuna.said:
+    elif optuna.reasons_without_pool:
         return
     elif optuna.asked or uses:
         # `objective` is not run in its place: the script's study may have another direction.

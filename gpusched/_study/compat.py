@@ -232,9 +232,12 @@ class MemoryStudy:
         owner, number = self.storage._trial_id_to_study_id_and_number.get(trial_id, (-1, 0))
         return number if owner == self.id else None
 
-    def overwrite(self, trial_id: int, trial: FrozenTrial) -> None:
-        trial._trial_id = trial_id
-        self.storage._set_trial(trial_id, trial)
+    def put(self, trial: FrozenTrial) -> None:
+        """Puts the trial in the place of the one with its number, making that first if need be."""
+        while trial.number >= len(self.content.trials):
+            self.storage.create_new_trial(self.id)
+        trial._trial_id = self.content.trials[trial.number]._trial_id
+        self.storage._set_trial(trial._trial_id, trial)
 
     def find_best_again(self) -> None:
         self.content.best_trial_id = None

@@ -14,7 +14,7 @@ from gpusched._study.quiet import quiet_optuna
 
 
 class MemoryCopy:
-    """Of a storage, or of one study in it. A study named in `sizes` has only its first trials."""
+    """A copy of a storage, or of one study. A study named in `sizes` has only its first trials."""
 
     def __init__(
         self, storage: str | BaseStorage | None, name: str | None, sizes: Mapping[str, int]
@@ -40,16 +40,8 @@ class MemoryCopy:
         """The stored trials, or the first `size`, take the place of those with their numbers."""
         memory = compat.MemoryStudy(study)
         for trial in self._trials.get(study.study_name, [])[:size]:
-            put_trial(memory, copy.copy(trial))
+            memory.put(copy.copy(trial))
         memory.find_best_again()
-
-
-def put_trial(memory: compat.MemoryStudy, trial: FrozenTrial) -> None:
-    """In the place of the one with its number, or as the next."""
-    present = memory.content.trials
-    while trial.number >= len(present):
-        memory.storage.create_new_trial(memory.id)
-    memory.overwrite(compat.trial_id(present[trial.number]), trial)
 
 
 def recorded_trial(
@@ -60,13 +52,12 @@ def recorded_trial(
     compat.set_storage(study, storage, storage.get_study_id_from_name(study.study_name))
     study.sampler = optuna.samplers.RandomSampler()  # for what the trial never came to ask
     compat.allow_stop(study, True)
-    while len(trials := study.get_trials(deepcopy=False)) <= number:
-        storage.create_new_trial(compat.study_id(study))
-    old = trials[number]
-    fresh = optuna.create_trial(state=TrialState.RUNNING, user_attrs=old.user_attrs)
-    fresh.number = number
-    compat.MemoryStudy(study).overwrite(compat.trial_id(old), fresh)
-    trial = _RecordedTrial(study, compat.trial_id(old))
+    trials = study.get_trials(deepcopy=False)
+    fresh = optuna.create_trial(state=TrialState.RUNNING)
+    old = trials[number] if number < len(trials) else fresh
+    fresh.number, fresh.user_attrs = number, old.user_attrs
+    compat.MemoryStudy(study).put(fresh)
+    trial = _RecordedTrial(study, compat.trial_id(fresh))
     trial.recorded = {event.name: event for event in suggested}
     objects = {event.name for event in suggested if event.choice is not None}
     fixed = old.system_attrs.get("fixed_params", {}) | old.params

@@ -13,7 +13,7 @@ from gpusched._record.trial_summary import UNFINISHED_CAUSES
 OWNER = "gpusched:owner"
 CAUSE = "gpusched:cause"
 REPLACES = "gpusched:replaces"
-DIED = "gpusched:died"  # its node did, while it ran
+DIED = "gpusched:died"  # its node died while it ran
 SURPLUS = "gpusched:surplus"  # it was made in vain, and nothing has to take its place
 ADDED = "gpusched:added"  # by the script, and which of its additions it is
 SEED = "gpusched:seed"  # it was queued with this seed for every library
@@ -26,7 +26,7 @@ TURN = "gpusched:turn:"
 
 
 def owner_mark(run_id: str, folder: RunFolder, seeds: dict[str, int]) -> dict[str, Any]:
-    """A node is one process at work on one run."""
+    """Makes the attribute that says which node, a process at work on a run, owns a trial."""
     mark = process_mark() | {"run": run_id}
     node = hashlib.sha256(repr(mark).encode()).hexdigest()[:12]
     places = {"folder": str(folder.path), "log": str(folder.events)}
@@ -34,7 +34,7 @@ def owner_mark(run_id: str, folder: RunFolder, seeds: dict[str, int]) -> dict[st
 
 
 def given_seeding(trial: FrozenTrial) -> tuple[dict[str, int], int] | None:
-    """As `TrialStarted.seeded_as`."""
+    """Returns the seed that a trial was queued with, in the form of `TrialStarted.seeded_as`."""
     return ({"all": trial.system_attrs[SEED]}, 0) if SEED in trial.system_attrs else None
 
 
@@ -89,13 +89,13 @@ def counted_trials(trials: list[FrozenTrial]) -> int:
 
 
 def replaced_numbers(trials: list[FrozenTrial]) -> set[int]:
-    """By gpusched, or by Optuna's callback for retries."""
+    """Returns the trials that gpusched, or Optuna's callback for retries, has run again."""
     retried = {number for t in trials for number in t.system_attrs.get("retry_history", ())}
     return retried | {t.system_attrs[REPLACES] for t in trials if REPLACES in t.system_attrs}
 
 
 def orphans(trials: list[FrozenTrial]) -> list[FrozenTrial]:
-    """Those that were cut short, and have yet to be run again."""
+    """Returns the trials that were cut short, and have yet to be run again."""
     cut_short = [t for t in trials if was_cut_short(t) and SURPLUS not in t.system_attrs]
     replaced = replaced_numbers(trials) if cut_short else set()
     return [trial for trial in cut_short if trial.number not in replaced]

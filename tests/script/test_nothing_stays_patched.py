@@ -3,8 +3,10 @@
 import json
 
 import pytest
+from kernel import Kernel
+from lab import PRELUDE, needs
 
-SOURCE = """
+FACTS = """
 import builtins, gc, importlib.machinery, io, logging, resource, threading, warnings
 import psutil
 
@@ -48,11 +50,26 @@ def objective(trial):
     os.system("echo done > own-$$")
     print("loss:", trial.number)
     return trial.suggest_float("x", 0, 1)
-
+"""
+SEARCH = """
 before = facts()
 options = json.loads(sys.argv[1]) | {"callbacks": [lambda *_: Path("model").exists()]}
 gpusched.optimize(study, objective, 3, cpu_slots=2, **options)
 print(json.dumps([before, facts()]))
+"""
+SOURCE = FACTS + SEARCH
+WITH_TORCH = """
+import torch, torch.distributed
+from torch.serialization import _open_zipfile_writer_file
+
+owners += [torch, torch.cuda, torch.serialization, torch.distributed, torch.distributed.TCPStore]
+owners += [torch.Tensor, torch.nn.Module, _open_zipfile_writer_file]
+models, plain_objective = [], objective
+
+def objective(trial):
+    models.append(torch.nn.Linear(2, 1))
+    torch.save(models[-1].state_dict(), "model.pt")
+    return plain_objective(trial)
 """
 
 
@@ -66,4 +83,30 @@ def test_with_the_options_that_patch_most_and_a_notebooks_start_method(lab):
     options = {"private": ["model"], "early_stop": "loss:min", "start_method": "forkserver"}
     job = lab.python(SOURCE, json.dumps(options), env={"STORAGE": "sqlite:///study.db"})
     before, after = json.loads(job.out)
+    assert after == before
+
+
+@pytest.mark.frameworks
+@needs("torch")
+def test_with_torch(lab):
+    job = lab.python(FACTS + WITH_TORCH + SEARCH, json.dumps({"early_stop": "loss:min"}))
+    before, after = json.loads(job.out)
+    assert after == before
+
+
+@pytest.mark.frameworks
+@needs("torch", "ipykernel")
+def test_with_torch_in_a_kernel(lab):
+    kernel = Kernel(lab)
+    try:
+        kernel.run(PRELUDE + FACTS + WITH_TORCH)
+        # It is one cell, since IPython sets `input` and `sys.excepthook` anew for each.
+        kernel.run(
+            "before = facts()\n"
+            "gpusched.optimize(study, objective, 3, cpu_slots=2, early_stop='loss:min')\n"
+            "Path('facts').write_text(json.dumps([before, facts()]))"
+        )
+    finally:
+        kernel.close()
+    before, after = json.loads((lab.path / "facts").read_text())
     assert after == before

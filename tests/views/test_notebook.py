@@ -4,9 +4,9 @@ import base64
 import html
 import json
 import re
-import sys
 
 import pytest
+from kernel import Kernel, is_display, latest
 from lab import PRELUDE, ROOT, needs, wait_for
 
 pytestmark = [
@@ -34,71 +34,6 @@ SHOW = """([id, html]) => {
 }"""
 
 
-class Kernel:
-    def __init__(self, lab):
-        from jupyter_client.manager import KernelManager
-
-        self.manager = KernelManager(transport="ipc", ip=str(lab.path / "k"))
-        self.manager.kernel_spec.argv[0] = sys.executable
-        self.manager.start_kernel(cwd=str(lab.path), env=lab.env)
-        self.client = self.manager.client()
-        self.client.start_channels()
-        self.client.wait_for_ready(120)
-        self.messages = []
-
-    def until(self, condition):
-        while True:
-            self.messages.append(message := self.client.get_iopub_msg(timeout=120))
-            if condition(message):
-                return message
-
-    def until_shown(self, text):
-        """Returns all that the displays then show."""
-        self.until(lambda message: is_display(message) and text in self.shown())
-        return self.shown()
-
-    def shown(self):
-        return "".join(latest((m["msg_type"], m["content"]) for m in self.messages).values())
-
-    def outputs(self, cell):
-        """Waits for the cell's end."""
-
-        def own(message):
-            return message["parent_header"].get("msg_id") == cell
-
-        self.until(lambda m: own(m) and m["content"].get("execution_state") == "idle")
-        return [(m["msg_type"], m["content"]) for m in self.messages if own(m)]
-
-    def execute(self, source, cell_id):
-        content = {"code": source, "silent": False, "allow_stdin": False}
-        message = self.client.session.msg("execute_request", content, metadata={"cellId": cell_id})
-        self.client.shell_channel.send(message)
-        return message["header"]["msg_id"]
-
-    def run(self, source, cell_id=None):
-        outputs = self.outputs(self.execute(source, cell_id))
-        assert [content for kind, content in outputs if kind == "error"] == []
-        return outputs
-
-    def value(self, source):
-        (result,) = (content for kind, content in self.run(source) if kind == "execute_result")
-        return result["data"]["text/plain"]
-
-    def restart(self):
-        self.manager.restart_kernel(now=True)
-        self.client.wait_for_ready(120)
-
-
-def is_display(message):
-    return "display_data" in message["msg_type"]
-
-
-def latest(outputs):
-    """The HTML of each display, by its id."""
-    displays = (content for kind, content in outputs if "display_data" in kind)
-    return {c["transient"]["display_id"]: c["data"].get("text/html", "") for c in displays}
-
-
 def images(markup):
     return [base64.b64decode(data).decode() for data in re.findall('base64,([^"]*)', markup)]
 
@@ -112,8 +47,7 @@ def kernel(lab):
     lab.machine(2)
     kernel = Kernel(lab)
     yield kernel
-    kernel.client.stop_channels()
-    kernel.manager.shutdown_kernel(now=True)
+    kernel.close()
 
 
 def test_a_live_display_then_an_interrupt_a_background_run_and_a_restart(lab, kernel):

@@ -21,6 +21,7 @@ import psutil
 from gpusched._api.provenance import changes_since
 from gpusched._features.confirm.flags import SEARCH_ONLY
 from gpusched._features.confirm.seeding import Repeat
+from gpusched._features.confirm.trial_layer import TrialLayer
 from gpusched._model.assignment import SEED_LIMIT
 from gpusched._model.errors import RunFailed, SetupError
 from gpusched._model.events import Invocation, RunKind
@@ -44,6 +45,7 @@ from gpusched._script.command_session import run_and_exit
 from gpusched._script.rerun import Rerun
 from gpusched._script.resume import recorded_invocation, root_of
 from gpusched._script.run import run_program
+from gpusched._tracing import layer
 from gpusched._views.confirmation import DRAWS, TORCH_SEED
 from gpusched._views.console import say
 from gpusched._views.lines import show_path
@@ -178,7 +180,8 @@ class RepeatCommand(Rerun):
             raise folder.in_use()
         with closing(RepeatStudy(study, folder.journal, place.first_free)) as repeat_study:
             run = folder.summary()
-            self.isolate_trials(search, keep=self.command == "retrain")
+            if layer.is_active():
+                search.work.extensions.insert(0, TrialLayer(keep=self.command == "retrain"))
             plan = self._plan(chosen, repeat_study, earlier, run)
             # Asking for less than a finished confirmation has must not replace its verdict.
             ended = plan.ended(run).keys()

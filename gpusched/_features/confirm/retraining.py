@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from gpusched._api.folders import winners
+from gpusched._api.folders import only_winner
 from gpusched._features.confirm.repeating import (
     Place,
     RepeatCommand,
@@ -16,13 +16,13 @@ from gpusched._features.confirm.repeating import (
     digest_of,
     own_best,
 )
+from gpusched._features.confirm.trial_layer import written_by
 from gpusched._model.errors import SetupError
 from gpusched._model.text import known_secrets
 from gpusched._record.folder import RunFolder
 from gpusched._record.repeat_plan import Plan, Request, next_folder, plans_in
 from gpusched._record.summary import RunSummary
 from gpusched._record.trial_summary import TrialSummary
-from gpusched._script.trial_layer import written_by
 from gpusched._tracing import layer
 from gpusched._views.confirmation import confirmation_of
 from gpusched._views.console import say
@@ -45,12 +45,7 @@ def choose_trial(folder: RunFolder, run: RunSummary, number: int | None) -> tupl
     confirmed = confirmation_of(folder)
     if confirmed and confirmed.first:
         return confirmed.first.trial, f"which confirm ranked first. {confirmed.verdict.text}"
-    best, *others = front = winners(run, folder)
-    if others:
-        numbers = ", ".join(str(trial.number) for trial in front[:20]) + ", ..." * (len(front) > 20)
-        raise SetupError(
-            f"With several objectives, no one trial is best. Give --trial with one of {numbers}."
-        )
+    best = only_winner(run, folder, "Give --trial with one of")
     unranked = f". confirm has ranked none first. {confirmed.verdict.text}" if confirmed else ""
     return best.number, f"the best of the search{unranked}"
 

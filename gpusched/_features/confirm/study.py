@@ -18,7 +18,6 @@ from gpusched._record.ranking import sign_of
 from gpusched._record.trial_summary import TrialSummary
 from gpusched._study import compat, system_attrs
 from gpusched._study.quiet import quiet_optuna
-from gpusched._study.replay_copies import put_trial
 from gpusched._study.storage.journal_reading import restore
 from gpusched._study.trial_store import is_feasible
 
@@ -154,7 +153,7 @@ class RepeatStudy:
         memory = compat.MemoryStudy(self._study)
         for old in memory.content.trials[: self._first_free]:
             if old.state == TrialState.WAITING:  # the search has gone on, and used its number
-                put_trial(memory, _placeholder(old.number))
+                memory.put(_placeholder(old.number))
         free = (number for number in itertools.count(self._first_free) if number not in used)
         numbers = list(itertools.islice(free, len(repeats)))
         for index, (source, seed) in enumerate(repeats):
@@ -170,7 +169,7 @@ class RepeatStudy:
                 },
             )
             trial.number = numbers[index]
-            put_trial(memory, trial)
+            memory.put(trial)
         return numbers
 
     def allow_only_repeats(self, of: Iterable[FrozenTrial], hides_values: bool) -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 def make_hook(parts: "Parts") -> "Hook":
     from gpusched._features.control.server import Control
 
-    return Control(parts.scheduler, parts.recorder, parts.pool, parts.add_job)
+    return Control(parts)
 
 
 def give_order(folder: "RunFolder", order: "Order") -> str:

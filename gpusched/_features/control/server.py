@@ -3,7 +3,7 @@
 import os
 import secrets
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -12,9 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpusched._devices.selection import find_gpus
-from gpusched._engine.pool import Pool
 from gpusched._engine.protocols import Hook
-from gpusched._engine.scheduler import Scheduler
 from gpusched._model import orders
 from gpusched._model.devices import Gpu
 from gpusched._model.errors import GpuschedError, SetupError, one_line
@@ -22,20 +20,15 @@ from gpusched._model.events import Notice
 from gpusched._model.messages import peer_user
 from gpusched._model.units import counted
 from gpusched._record.folder import CONTROL_FILE
-from gpusched._record.recorder import Recorder
 from gpusched._record.trial_summary import TrialSummary
+from gpusched._study.parts import Parts
 
 _SECONDS_TO_SPEAK = 5.0
 
-JobAdder = Callable[[Scheduler, str], Awaitable[str]]
-
 
 class Control(Hook):
-    def __init__(
-        self, scheduler: Scheduler, recorder: Recorder, pool: Pool, add_job: JobAdder | None
-    ) -> None:
-        self._recorder = recorder
-        self._handler = _OrderHandler(scheduler, recorder, pool, add_job)
+    def __init__(self, parts: Parts) -> None:
+        self._recorder, self._handler = parts.recorder, _OrderHandler(parts)
 
     async def during_run(self) -> None:
         with ExitStack() as cleanup:
@@ -108,12 +101,10 @@ async def _read_line(connection: socket.socket) -> bytes:
 class _OrderHandler:
     """Carries out each order, and says what came of it."""
 
-    def __init__(
-        self, scheduler: Scheduler, recorder: Recorder, pool: Pool, add_job: JobAdder | None
-    ) -> None:
-        self._scheduler, self._recorder, self._pool = scheduler, recorder, pool
-        self._add_job, self._adding = add_job, anyio.Lock()
-        self._run = recorder.summary
+    def __init__(self, parts: Parts) -> None:
+        self._scheduler, self._recorder, self._pool = parts.scheduler, parts.recorder, parts.pool
+        self._add_job, self._adding = parts.add_job, anyio.Lock()
+        self._run = parts.recorder.summary
         self._moved: list[TrialSummary] = []
 
     async def obey(self, order: orders.Order) -> str:

@@ -21,7 +21,7 @@ _DIGITS = 12
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A reader on another machine sees all of it or none."""
+    """Writes a file so that a reader on another machine sees all of it or none."""
     write_atomically(path, text.encode(errors="surrogateescape"))
 
 
@@ -32,7 +32,7 @@ def read_note(node: RunFolder, name: str) -> str:
 
 
 def has_logged_in_this_job(node: RunFolder) -> bool:
-    """By the file system's one clock: a job notes its id each time that it starts."""
+    """Whether the node's log is newer than the file in which its job notes each start."""
     with suppress(OSError):
         logged = max(study.events.stat().st_mtime for study in [node, *node.later_studies()])
         return logged >= (node.home / JOB_ID).stat().st_mtime
@@ -74,7 +74,7 @@ def read_spec(folder: RunFolder) -> JobSpec | None:
 
 
 def own_version() -> str:
-    """With a digest of the source, since all installs from git between releases have one number."""
+    """Returns the version with a digest of the source, since installs from git share a number."""
     number = "unknown"
     with suppress(metadata.PackageNotFoundError):
         number = metadata.version("optuna-gpusched")

@@ -41,7 +41,7 @@ def run_job(was_submitted: bool) -> int:
 
 
 def _schedule(spec: JobSpec, node: RunFolder, was_submitted: bool) -> None:
-    """In the child. What keeps it from working is noted for the submitter to see."""
+    """Runs the program in the child, and notes for the submitter what keeps it from working."""
 
     def note(error: Exception, whose: str) -> None:
         text = str(error) if isinstance(error, GpuschedError) else whose + one_line(error)
@@ -92,7 +92,7 @@ def _note_fault(node: RunFolder, text: str) -> None:
 
 
 def deserves_requeue(job: Job, restarts: int, time_is_up: bool) -> bool:
-    """TERM comes alike for scancel, pre-emption and the time limit. The job's record differs."""
+    """Whether the job was pre-empted or ran out of time. TERM alone could also be scancel."""
     if job.restarts > restarts:  # Slurm has done it
         return False
     if job.state in ("RUNNING", "UNKNOWN"):  # it is not being cancelled

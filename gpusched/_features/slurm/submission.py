@@ -100,7 +100,7 @@ class _Submission:
         self._folder = resumed or (None if asked is None else _named_folder(asked))
 
     def _choose_devices(self) -> None:
-        """Always named, so that a node without a driver cannot quietly fall to its CPUs."""
+        """Names the devices in the flags, so that a node without a driver cannot use its CPUs."""
         if self._flags.keys().isdisjoint(("gpus", "cpu_slots")):
             self._flags["gpus"] = "all" if self.slurm.has_option(GPU_OPTIONS) else "1"
             if self._flags["gpus"] == "1":
@@ -124,7 +124,7 @@ class _Submission:
                 )
 
     def _environment(self) -> dict[str, str]:
-        """Passwords reach the nodes in it, and in no other way."""
+        """Returns the jobs' environment, which is the only way that passwords reach the nodes."""
         environment = {k: v for k, v in os.environ.items() if k not in _NOT_FOR_JOBS}
         if storage := self._flags.get("storage"):
             environment[STORAGE_VARIABLE] = storage
@@ -244,7 +244,7 @@ class _Submission:
         )
 
     def _choose_study(self, folder: RunFolder) -> None:
-        """Every node must open the same one, whatever the script says."""
+        """Names a storage and a study in the flags, so that every node opens the same one."""
         flags, is_chosen = self._flags, {"storage", "study_name"} <= self._flags.keys()
         storage = flags.setdefault("storage", str(folder.journal))
         flags["storage"] = storage if "://" in storage else os.path.abspath(storage)
@@ -257,7 +257,7 @@ class _Submission:
             )
 
     def _count_trials(self, create: bool) -> int:
-        """Those that the study has already. This also makes a journal, or a database's tables."""
+        """Counts the study's trials so far. This also makes a journal, or a database's tables."""
         storage, name = self._flags["storage"], self._flags["study_name"]
         is_journal, has_total = "://" not in storage, self.settings.total_trials is not None
         if not create and (has_total or (is_journal and not os.path.exists(storage))):
@@ -293,7 +293,7 @@ def _named_folder(path: Any) -> RunFolder:
 
 
 def _remove_made(made: list[Path], folder: RunFolder) -> None:
-    """A refused submission leaves nothing behind."""
+    """Removes what a refused submission has written."""
     for path in made:
         with suppress(OSError):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -321,7 +321,7 @@ def to_resubmit(root: RunFolder, new_flags: dict[str, Any], more: dict[str, Any]
 
 
 def _raised(flags: dict[str, Any], more: dict[str, Any]) -> dict[str, str]:
-    """Jobs take their budget from the flags alone."""
+    """Adds each `+N` to its flag, since jobs take their budget from the flags alone."""
     settings = parse_settings({}, {name: flags[name] for name in BUDGET if name in flags})
     count = "n_trials" if settings.total_trials is None else "total_trials"
     raised = {}

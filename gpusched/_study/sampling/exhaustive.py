@@ -32,7 +32,7 @@ def is_brute_force(study: optuna.Study) -> bool:
 
 
 def took_no_point(trial: FrozenTrial) -> bool:
-    """The brute-force sampler would take what little such a trial has drawn for a whole point."""
+    """Whether a trial ended early. The sampler would take its few parameters for a whole point."""
     return was_cut_short(trial) or (trial.state == TrialState.FAIL and not trial.params)
 
 
@@ -42,7 +42,7 @@ def draws_by_turns(study: optuna.Study) -> bool:
 
 
 def with_points(trials: list[FrozenTrial]) -> list[FrozenTrial]:
-    """A replacement holds the old trial's point from its start, before it has asked for it."""
+    """Shows each replacement with the old trial's parameters, even before it has drawn them."""
     by_number: dict[int, FrozenTrial] = {}
     for trial in trials:
         old = by_number.get(trial.system_attrs.get(REPLACES, -1))
@@ -55,7 +55,7 @@ def with_points(trials: list[FrozenTrial]) -> list[FrozenTrial]:
 
 
 def with_points_kept(trials: list[FrozenTrial]) -> list[FrozenTrial]:
-    """A trial that some node is going to run again keeps its point, as if it still ran."""
+    """Also shows a trial that some node will run again as running, so that it keeps its point."""
     kept = {trial.number: copy.copy(trial) for trial in orphans(trials)}
     for trial in kept.values():
         trial.state = TrialState.RUNNING
@@ -123,7 +123,7 @@ class _Node(Struct):
 
 
 def with_full_branches_closed(trials: list[FrozenTrial], asking: int) -> list[FrozenTrial]:
-    """For the sampler: a branch whose points are all spoken for appears as one finished point."""
+    """For the sampler: a branch whose points are all taken appears as one finished point."""
     running = {t.number: len(t.params) for t in trials if t.state == TrialState.RUNNING}
     depth = running.get(asking)
     if depth is None or depth == max(running.values()):

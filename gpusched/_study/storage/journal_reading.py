@@ -198,7 +198,6 @@ def restore(study: optuna.Study, path: Path, size: int | None = None) -> list[Fr
         old = present[trial.number] if trial.number < len(present) else None
         if not (old and old.state.is_finished()):  # Optuna does not hold a study to added trials
             memory.content.param_distribution.update(trial.distributions)
-        trial_id = compat.trial_id(old) if old else memory.storage.create_new_trial(memory.id)
-        memory.overwrite(trial_id, trial)
+        memory.put(trial)
     memory.find_best_again()
     return never_queued(present[: len(trials)], held.trials)

@@ -115,7 +115,7 @@ class Mirror:
                 else:
                     trial.intermediate_values.pop(key, None)
                 self._needs_rewriting = True  # a journal cannot take anything back
-            self._memory.overwrite(trial_id, trial)
+            self._memory.put(trial)
             self._unfinished[trial.number] = trial
             trial_id = self._ids[trial.number]
             lines = (reported(trial_id, step, value) for step, value in reports.items())

@@ -28,7 +28,7 @@ async def add_job(
     scheduler: Scheduler,
     command: str,
 ) -> str:
-    """One at a time. The job counts once it is in the event log: the next overwrites any other."""
+    """Adds a job to a live queue. Calls must not overlap, since each takes the next number."""
     run = recorder.summary
     assert run.invocation
     if run.calls[-1].started.gpus and (mask := next(masks_in(command), None)):

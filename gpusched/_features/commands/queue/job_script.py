@@ -44,7 +44,7 @@ def _checked(line: str) -> str:
 
 
 def _ends_in_background(job: str) -> bool:
-    """Whether no work follows its last `&`. Then what stands before that is no companion."""
+    """Whether no work follows the job's last `&`, so that all its background is the work."""
     commands = commands_in(job)
     later = list(takewhile(lambda command: command.end != "&", reversed(commands)))
     return len(later) < len(commands) and not any(map(is_work, later))

@@ -30,7 +30,7 @@ class Delivery:
 def plan_delivery(
     request: SweepRequest, space: SpaceFile, parameters: tuple[Parameter, ...], scripts: str
 ) -> Delivery:
-    """`scripts`: see `stored.text_of_scripts`."""
+    """Plans the command and its configuration. `scripts` is from `stored.text_of_scripts`."""
     words = request.command or expand_fixed_macros(
         space.command, space.program, interpreter(), os.environ
     )
@@ -66,7 +66,7 @@ def plan_delivery(
 def gets_whole_groups(
     request: SweepRequest, space: SpaceFile, parameters: tuple[Parameter, ...], scripts: str
 ) -> bool:
-    """Hydra's own macros are the exception, since Hydra cannot read a Python dictionary."""
+    """Whether nested parameters make one argument, as under W&B. Hydra cannot read that."""
     nested = [parameter.name for parameter in parameters if len(parameter.path) > 1]
     if request.command or not (nested and stored.had_config(request.format)):
         return False

@@ -31,7 +31,7 @@ class GridSampler(optuna.samplers.GridSampler):
         return bool(trial.system_attrs.get("search_space") == self._grid)
 
     def _point_of(self, trial: FrozenTrial) -> dict[str, Any]:
-        """Of a trial on another grid, also if it was stopped before it had its parameters."""
+        """Returns the point of a trial on another grid, even if it has not drawn its parameters."""
         if "grid_id" not in trial.system_attrs or trial.params.keys() == self._grid.keys():
             return trial.params
         space = trial.system_attrs["search_space"]
@@ -41,7 +41,7 @@ class GridSampler(optuna.samplers.GridSampler):
         return dict(zip(sorted(space), point, strict=True))
 
     def tried_earlier(self, trials: Sequence[FrozenTrial]) -> set[int]:
-        """By grid id. A trial that was cut short is run again, so it keeps its point."""
+        """Returns the ids of the points that earlier spaces have had, in interrupted trials too."""
         while self._own_to < len(trials):  # so that each is compared with the grid only once
             if self._is_own(trials[self._own_to]):
                 self._own_to += 1
@@ -166,7 +166,7 @@ class WithPriors(optuna.samplers.BaseSampler):
 def with_priors(
     base: optuna.samplers.BaseSampler, priors: Mapping[str, Prior]
 ) -> optuna.samplers.BaseSampler:
-    """Under the name of the sampler that the user chose, which a run's opening line shows."""
+    """Wraps a sampler, and keeps its class name, which a run's opening line shows."""
     named: type[WithPriors] = type(type(base).__name__, (WithPriors,), {})
     return named(base, priors)
 

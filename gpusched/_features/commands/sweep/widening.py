@@ -71,7 +71,7 @@ def check_fit(tried: Iterable[Mapping[str, Any]], changes: Space) -> None:
 
 
 def widen_mirror(path: Path, changes: Space) -> None:
-    """Of a study in memory, which the next start reads from this file."""
+    """Rewrites the mirror of a study in memory with the new distributions."""
 
     def converted(name: str, old: str, internal: float) -> tuple[str, float]:
         value = spans.json_to_distribution(old).to_external_repr(internal)
@@ -133,7 +133,7 @@ def _converted(trial: FrozenTrial, changes: Space) -> FrozenTrial:
 
 
 def _once_copied(wider: optuna.Study, source: str) -> optuna.Study:
-    """Another node may be making the copy at this moment."""
+    """Waits until the copy is whole, since another node may be making it at this moment."""
     storage, deadline = compat.storage_of(wider), time.monotonic() + _COPY_WAIT
     while storage.get_study_system_attrs(compat.study_id(wider)).get(_COPIED) != source:
         if time.monotonic() > deadline:

@@ -25,7 +25,7 @@ def _beside(checkpoint: Path) -> Path:
 
 @dataclass(frozen=True)
 class TrialLayer:
-    """The extension."""
+    """Enters the layer in a repeat's process. With `keep`, it stays there: see `written_by`."""
 
     keep: bool
 
