@@ -7,7 +7,7 @@ from kernel import Kernel
 from lab import PRELUDE, needs
 
 FACTS = """
-import builtins, gc, importlib.machinery, io, logging, resource, threading, warnings
+import builtins, gc, importlib.machinery, io, logging, resource, threading, types, warnings
 import psutil
 
 hooks, add_hook = [], sys.addaudithook
@@ -18,12 +18,15 @@ owners += [importlib.machinery.SourceFileLoader, subprocess.Popen, type(os.envir
 owners += [optuna.Study, optuna.Trial, optuna.storages.RDBStorage, optuna.storages.InMemoryStorage]
 owners += [study, study.sampler, study.pruner]
 
+def identity(value):  # IPython binds its `input` and `sys.excepthook` anew all the time.
+    return id(value.__func__ if type(value) is types.MethodType else value)
+
 def facts():
     status = Path("/proc/self/status").read_text().splitlines()
     wakeup = signal.set_wakeup_fd(-1)
     return {
         "objects": {
-            f"{getattr(owner, '__name__', type(owner).__name__)}.{name}": id(value)
+            f"{getattr(owner, '__name__', type(owner).__name__)}.{name}": identity(value)
             for owner in owners
             for name, value in vars(owner).items()
             if callable(value)
@@ -100,7 +103,6 @@ def test_with_torch_in_a_kernel(lab):
     kernel = Kernel(lab)
     try:
         kernel.run(PRELUDE + FACTS + WITH_TORCH)
-        # It is one cell, since IPython sets `input` and `sys.excepthook` anew for each.
         kernel.run(
             "before = facts()\n"
             "gpusched.optimize(study, objective, 3, cpu_slots=2, early_stop='loss:min')\n"
