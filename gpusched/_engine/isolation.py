@@ -34,7 +34,8 @@ class Isolation:
         self.record_holders: dict[str, int] = {}
         """For each variable that is kept as a record, the trial whose value stands."""
         self._recorder, self._changed = recorder, changed
-        self._is_serialized = self._is_paused = False
+        self._is_serialized = False
+        self._expected: dict[str, bool] = {}  # for each change, whether trials run alone until then
 
     @property
     def is_serial(self) -> bool:
@@ -51,7 +52,7 @@ class Isolation:
 
     def admits(self, number: int | None) -> bool:
         """Whether an attempt of this trial may start now. None stands for a new trial."""
-        if not (self._is_serialized or self._is_paused):
+        if not (self._is_serialized or any(self._expected.values())):
             return True
         return not self.transactions and number == min(self.open_trials, default=None)
 
@@ -77,10 +78,22 @@ class Isolation:
             if not self.is_first(number):
                 self.discard(number, "trials must run one at a time")
 
-    def pause_overlap(self, is_paused: bool) -> None:
-        """While paused, no attempt starts beside another. None is discarded."""
-        self._is_paused = is_paused
-        self.notify()
+    def expect(self, change: str, alone: bool = False) -> None:
+        """Says that an open trial may yet change something that later ones have read.
+
+        With `alone`, that is so likely that no attempt should start beside another.
+        """
+        self._expected[change] = alone
+
+    def settle(self, change: str) -> None:
+        """Says that the change has been made, or is no longer expected."""
+        if self._expected.pop(change, False):
+            self.notify()
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether an attempt that has ended must wait for its `turn`: a change is expected."""
+        return bool(self._expected)
 
     async def turn(self, number: int) -> None:
         """Waits until all trials with lower numbers have been told."""

@@ -29,6 +29,7 @@ class Requests:
     def __init__(self, study: optuna.Study, recorder: Recorder, reports: Reports) -> None:
         self._study, self._recorder = study, recorder
         self.space_check = SpaceCheck(study)
+        self.storage_calls: dict[str, Callable[..., object]] = {}
         self._object_choices: dict[str, Any] = {}
         self._ranges: dict[str, Range] = {}
         self._methods: dict[str, Callable[..., object]] = {
@@ -69,6 +70,8 @@ class Requests:
     ) -> Any:
         if method not in STORAGE_METHODS:
             raise AttributeError(method)
+        if answer := self.storage_calls.get(method):
+            return answer(trial.number, *args, **kwargs)
         return getattr(compat.storage_of(self._study), method)(*args, **kwargs)
 
     def _suggest(self, trial: optuna.Trial, name: str, distribution: BaseDistribution) -> object:

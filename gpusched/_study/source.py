@@ -64,6 +64,8 @@ class StudySource:
         self._store = TrialStore(study, recorder)
         self._reports = Reports(study, recorder)
         self._requests = Requests(study, recorder, self._reports)
+        self.storage_calls = self._requests.storage_calls
+        """By a storage's method, what answers trials in its place, given their numbers too."""
         self._retrying = RetryingStorage(compat.storage_of(study), recorder)
         self._mirror: Mirror | None = None
         self.lease: Lease | None = None  # only in a study that other processes can reach

@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
@@ -16,6 +16,7 @@ from gpusched._worker.modules import is_library, is_library_file
 _REMEDY = (
     'Remove that line, use the device "cuda", and choose the GPUs of the run with --gpus (gpus=).'
 )
+CHANGED = "GPUSCHED_ENVIRONMENT_CHANGED"  # An earlier trial has set a variable.
 _PER_TRIAL = (MASK, "MASTER_PORT")
 _READ_AGAIN_LATER = ("torch", "tensorflow", "jax")
 _getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.pythonapi))
@@ -27,7 +28,7 @@ def caller_of_environ(frame: FrameType) -> FrameType:
     return frame
 
 
-def _is_set_by_user(frame: FrameType) -> bool:
+def is_set_by_user(frame: FrameType) -> bool:
     frame = caller_of_environ(frame)
     from_file = frame.f_globals.get("__name__", "").startswith("dotenv")
     return from_file or not is_library_file(frame.f_code.co_filename)
@@ -79,12 +80,16 @@ class Interceptor:
 
 
 _installed = Interceptor(())
+observers: list[Callable[[str, FrameType | None], None]] = []
+"""They are told each name before it is read or written, and the frame that writes."""
 
 
 class _Environ(os._Environ):  # type: ignore[type-arg]
     """One class for all interceptors: making a class would cost each trial many copied pages."""
 
     def __getitem__(self, name: str) -> Any:
+        for observe in observers:
+            observe(name, None)
         if not _installed.takes(name):
             return super().__getitem__(name)
         stored = vars(self)["_data"].get(os.fsencode(name))
@@ -94,12 +99,16 @@ class _Environ(os._Environ):  # type: ignore[type-arg]
         return value
 
     def __setitem__(self, name: str, value: Any) -> None:
+        for observe in observers:
+            observe(name, sys._getframe(1))
         if _installed.takes(name) and isinstance(value, str):
             _installed.write(name, value, sys._getframe(1))
         else:
             super().__setitem__(name, value)
 
     def __delitem__(self, name: str) -> None:
+        for observe in observers:
+            observe(name, sys._getframe(1))
         if _installed.takes(name) and name in self:
             _installed.write(name, None, sys._getframe(1))
         else:
@@ -192,7 +201,7 @@ class LateImports:
 
     def __init__(self) -> None:
         self._last_before = next(reversed(sys.modules))
-        self._noted: list[str] | None = None
+        self._noted: list[str] | None = [] if CHANGED in os.environ else None
         self._putenv = os.putenv
         os.putenv = self._watched_putenv
 
@@ -206,6 +215,6 @@ class LateImports:
 
     def _watched_putenv(self, name: Any, value: Any) -> None:
         changed = os.environb.get(os.fsencode(name)) != os.fsencode(value)
-        if changed and self._noted is None and _is_set_by_user(sys._getframe(1)):
+        if changed and self._noted is None and is_set_by_user(sys._getframe(1)):
             self._noted = self._so_far()
         self._putenv(name, value)

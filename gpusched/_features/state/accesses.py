@@ -53,6 +53,7 @@ class Use(enum.Enum):
 
 
 READS = (Use.READ, Use.MUTATE)
+ASSIGNS = (Use.ASSIGN, Use.UPDATE)
 WRITES = (Use.MUTATE, Use.ASSIGN, Use.ADD, Use.JOIN, Use.UPDATE)
 
 
@@ -86,7 +87,13 @@ class Access(NamedTuple):
     site: tuple[str, int]
     context: Context
     assigned: frozenset[Path] = frozenset()  # what the trial is sure to have assigned by then
-    may_repeat: bool = False  # it may assign the very object that the variable held before
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether it is known where it assigns, and in which trials."""
+        is_whole = self.use is Use.UPDATE and self.context.record is not None
+        is_single = self.use is Use.ASSIGN and self.path.is_fixed
+        return self.context.certain is not None and (is_whole or is_single)
 
 
 class Relation(enum.Enum):
@@ -118,6 +125,14 @@ class Accesses:
         self.all, self.shuffles = [*found], shuffles
         self.reads = [each for each in self.all if each.use in READS]
         self.writes = [each for each in self.all if each.use in WRITES]
+        self.uncertain = {
+            each.path
+            for each in self.writes
+            if each.use in ASSIGNS
+            and not (each.is_certain or each.context.fill or OWN in dict(each.path.steps))
+        }
+        """Where only some trials assign, or trials assign under a computed key."""
+        self.mixed_records = _mixed_records(self.writes, self.reads)
         self._snapshot = snapshot
         self._by_start: dict[tuple[int, object], list[Access]] = defaultdict(list)
         for access in self.all:
@@ -152,6 +167,14 @@ class Accesses:
                 if not (is_circle or is_scope(holder, down) or (id(holder), down) in seen):
                     seen.add((id(holder), down))
                     unread.append((holder, ((holder, down), *route)))
+
+
+def _mixed_records(writes: list[Access], reads: list[Access]) -> set[Record]:
+    """The records whose blocks set something that other code uses too."""
+    users: dict[Path, set[Record | None]] = {a.path: set() for a in writes if a.context.record}
+    for access in (each for each in writes + reads if each.path in users):
+        users[access.path].add(access.context.record)
+    return {record for each in users.values() if len(each) > 1 for record in each if record}
 
 
 def _covers(assigned: Iterable[Path], routes: list[tuple[int, Route]], number: int) -> bool:

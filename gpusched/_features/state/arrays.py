@@ -76,7 +76,7 @@ class ArrayWatch:
     def __init__(self, arrays: Sequence[Any], may_fork: bool) -> None:
         self._keeper: tuple[int, socket.socket] | None = None
         self._watched: list[tuple[Any, Any, object, Any]] = []
-        shared = _SharedMemory()
+        shared = SharedMemory()
         views = [(a, view) for a in arrays if (view := raw(a)) is None or view not in shared]
         size = sum(view.nbytes for _, view in views if view is not None)
         for array, view in views:
@@ -190,7 +190,7 @@ def _written_spans(low: int, high: int, pagemap: int | None) -> Iterator[tuple[i
         yield from ((at, min(at + _CHUNK, end)) for at in range(start, end, _CHUNK))
 
 
-class _SharedMemory:
+class SharedMemory:
     """Arrays in it, such as those of numpy.memmap, are the same in all processes already."""
 
     def __init__(self) -> None:

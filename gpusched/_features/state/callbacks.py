@@ -1,22 +1,23 @@
 """In the study's thread: shows callbacks their trial's changes, and logs those that they make."""
 
 import bisect
+import os
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
-from gpusched._features.state import changes, gpu_values
+from gpusched._features.state import changes, environment, gpu_values
 from gpusched._features.state.accesses import Path, Relation, Use, suspects, value_at
 from gpusched._features.state.arrays import ArrayWatch
 from gpusched._features.state.changes import Change, Op
 from gpusched._features.state.deltas import CannotCarry, DeltaWriter
 from gpusched._features.state.expressions import NOTHING
 from gpusched._features.state.extension import Variables
-from gpusched._features.state.log import Accepted, Delta
+from gpusched._features.state.log import Accepted, Delta, Form
 from gpusched._features.state.reader import read_accesses
 from gpusched._features.state.replay import Replay
-from gpusched._features.state.rules import Form, Verdict
+from gpusched._features.state.rules import Verdict
 from gpusched._features.state.scope import TRIAL
 from gpusched._worker.objects import kinds
 from gpusched._worker.objects.snapshot import words_in
@@ -33,7 +34,10 @@ class CallbackWatch:
         functions = self._snapshot.functions[known:]
         calls = [(each, [NOTHING, frozenset([TRIAL])]) for each in callbacks]
         self.accesses = read_accesses(self._snapshot, variables.sources, calls, functions)
-        self._reads_results = any(_RESULTS.intersection(words_in(f.__code__)) for f in functions)
+        self._words = {word for each in functions for word in words_in(each.__code__)}
+        self._uses_environment = not self._words.isdisjoint(("environ", "getenv"))
+        self.is_needed = bool(self.accesses.all) or self._uses_environment
+        self.may_write = bool(self.accesses.writes) or self._uses_environment
         self._appenders: dict[int, list[int]] = {}  # for each list, the trial of each new item
 
     @property
@@ -42,9 +46,12 @@ class CallbackWatch:
         own, trials = self.accesses, self._of_trials
         assigns = any(each.use is not Use.ADD and each.path.is_fixed for each in own.writes)
         clashes = [*suspects(own.writes, own.reads + trials.all), *suspects(trials.writes, own.all)]
-        return assigns or bool(clashes) or bool(own.writes and self._reads_results)
+        shares = self._uses_environment or self._words & {"set_user_attr", "user_attrs"}
+        return bool(assigns or clashes or shares or (own.writes and self._words & _RESULTS))
 
     def may_see(self, delta: Delta, number: int) -> bool:
+        if delta.label.startswith(environment.LABEL):
+            return self._uses_environment
         if not self.accesses.all:
             return False
         try:
@@ -62,13 +69,16 @@ class CallbackWatch:
         self._snapshot.refresh(self._within_reach())
         watched, entries = self._within_reach(), list[Accepted]()
         arrays = [each for each in watched if id(each) in self._snapshot.arrays]
+        before = dict(os.environ) if self._uses_environment else None
         with closing(ArrayWatch(arrays, may_fork=False)) as watch:
             try:
                 yield entries
             finally:
                 found = [*map(changes.of_array, watch.changes())]
                 found += changes.changes_in(self._snapshot, watched)
-                entries += self._log([*filter(self._is_theirs, found)], number, replay)
+                verdicts = [self._judge(each, number) for each in found if self._is_theirs(each)]
+                verdicts += environment.changes_since(before) if before is not None else ()
+                entries += self._log(verdicts, number, replay)
 
     def _within_reach(self) -> list[Any]:
         holders, ends = {}, []
@@ -89,9 +99,8 @@ class CallbackWatch:
         )
         return bool(is_named) and self._snapshot.address_of(change.owner) is not None
 
-    def _log(self, found: list[Change], number: int, replay: Replay) -> Iterator[Accepted]:
-        verdicts = [self._judge(change, number) for change in found]
-        latest = max([number, *(entry.order for entry in replay.log.entries)]) if found else 0
+    def _log(self, verdicts: list[Verdict], number: int, replay: Replay) -> Iterator[Accepted]:
+        latest = max([number, *(entry.order for entry in replay.log.entries)]) if verdicts else 0
         appends = [v for v in verdicts if v.change.op is Op.EXTEND and v.form is Form.MERGED]
         others = [each for each in verdicts if all(each is not v for v in appends)]
         if number == latest:
@@ -110,7 +119,7 @@ class CallbackWatch:
         for verdict in verdicts:
             if verdict.change.op is Op.EXTEND and isinstance(verdict.change.owner, list):
                 self._put_in_order(verdict.change, number)
-        self._snapshot.refresh(change.owner for change in found)
+        self._snapshot.refresh(each.change.owner for each in verdicts)
 
     def _judge(self, change: Change, number: int) -> Verdict:
         own = self.accesses.concerning(change.owner, change.step, number)

@@ -26,6 +26,7 @@ class Op(enum.Enum):
     ROWS = enum.auto()  # sets cells of a frame by their labels
     NEW_ROWS = enum.auto()  # adds rows at the end of a frame
     REPLACE = enum.auto()  # gives the object other items altogether
+    SEEK = enum.auto()  # moves to another position in a file
     NATIVE = enum.auto()  # it cannot be made elsewhere
 
 
@@ -186,6 +187,10 @@ def apply(change: Change) -> None:
     match change.op:
         case Op.PUT if step:
             kinds.put(owner, step, value)
+        case Op.SEEK:
+            owner.seek(value)
+        case Op.SET if step and value is MISSING:
+            owner.pop(step[1], None)
         case Op.SET if step:
             owner.__setitem__(step[1], value) if step[0] == ITEM else setattr(owner, step[1], value)
         case Op.ADD if step:

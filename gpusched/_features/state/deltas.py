@@ -12,9 +12,9 @@ from typing import Any
 from gpusched._features.state import changes
 from gpusched._features.state.accesses import value_at
 from gpusched._features.state.changes import Change, Op
-from gpusched._features.state.log import Delta, private
+from gpusched._features.state.log import COMPARED, Delta, Form, private
 from gpusched._features.state.pickling import LeftBehind, Pickler
-from gpusched._features.state.rules import Form, Verdict
+from gpusched._features.state.rules import Verdict
 from gpusched._model.errors import one_line
 from gpusched._model.text import describe, known_secrets, shorten
 from gpusched._worker.objects import kinds
@@ -22,7 +22,6 @@ from gpusched._worker.objects.kinds import ITEM, MISSING
 from gpusched._worker.objects.snapshot import Address, Snapshot
 
 _MOST_FILES = 32  # of one attempt
-_COMPARED = (Form.CACHED, Form.FILLED, Form.EXCLUSIVE)
 
 
 class CannotCarry(Exception):
@@ -50,7 +49,7 @@ class Group:
 
     label: str
     first: Verdict
-    record: tuple[str, str, float] | None
+    record: tuple[str, str, str] | None
     changes: list[Change] = field(default_factory=list)
     moves_key: bool = False
     left_behind: str = ""
@@ -95,9 +94,9 @@ class DeltaWriter:
         groups: dict[object, Group] = {}
         for verdict in verdicts:
             change = verdict.change
-            if verdict.form in _COMPARED and self._changes_nothing(change):
+            if verdict.form in COMPARED and self._changes_nothing(change):
                 continue
-            label = self._snapshot.label_of(change.owner, change.step)
+            label = verdict.label or self._snapshot.label_of(change.owner, change.step)
             if verdict.fill and change.step and change.step[0] == ITEM:
                 label += f"[{known_secrets().hide(describe(change.step[1]))}]"
             if (record := self._record_in(verdict)) is None and verdict.record:
@@ -125,8 +124,8 @@ class DeltaWriter:
             return False
         return old.hash.digest() == new.hash.digest()
 
-    def _record_in(self, verdict: Verdict) -> tuple[str, str, float] | None:
-        """None too if the record is no finite number."""
+    def _record_in(self, verdict: Verdict) -> tuple[str, str, str] | None:
+        """None too if the record is no number."""
         if verdict.record is None:
             return None
         path, operator, _ = verdict.record
@@ -137,7 +136,7 @@ class DeltaWriter:
             return None
         label = self._snapshot.label_of(self._snapshot.objects[path.root], path.steps[0])
         label += "".join(f"[{describe(name)}]" for _, name in path.steps)
-        return (label, operator, number) if number - number == 0 else None
+        return (label, operator, repr(number)) if number == number else None
 
     def _sendable(self, change: Change, group: Group) -> list[Change]:
         """A native object cannot be changed in place, so a copy takes its place."""
@@ -209,29 +208,30 @@ class DeltaWriter:
         name, content = f"{self._stem}-{self._count}.pickle", [group.changes for group in bundle]
         with open(self._folder / name, "wb", opener=private) as file:
             pickler = self._dump(file, content)
-        if not pickler.has_secret:  # A colleague can then copy the run folder and resume.
+        is_private = pickler.has_secret or any(c.owner is os.environ for g in content for c in g)
+        if not is_private:  # A colleague can then copy the run folder and resume.
             os.chmod(self._folder / name, self._folder.stat().st_mode & 0o666)
         self.values[name] = changes.sent_values(content)
         return name, pickler
 
     def _describe(self, group: Group, file: str, index: int, pickler: Pickler) -> Delta:
         first, digest = group.changes[0], _Digest()
-        if group.first.form in _COMPARED:
+        if group.first.form in COMPARED:
             self._dump(digest, group.changes)
         places = ((self._address_of(each.owner), each.step) for each in group.changes)
         is_appended = first.op is Op.EXTEND and isinstance(first.owner, list)
         is_lasting = group.moves_key or any(c.op in (Op.EXTEND, Op.ADD) for c in group.changes)
         return Delta(
             group.label,
-            group.first.form.value,
+            group.first.form,
             file,
             index,
             group.first.is_read,
             _pickled_place(self._address_of(first.owner), first),
             group.first.site,
             tuple(sorted(root for root in pickler.roots if str(root).endswith(".pickle"))),
-            pickler.is_plain,
-            digest.hash.hexdigest() if group.first.form in _COMPARED else "",
+            pickler.is_plain and first.op is not Op.SEEK,  # A supervisor shares the file's offset.
+            digest.hash.hexdigest() if group.first.form in COMPARED else "",
             group.record,
             frozenset(() if is_lasting else map(_hash, places)),
             _overwrites(group),
@@ -242,7 +242,7 @@ class DeltaWriter:
 
 
 def _overwrites(group: Group) -> bool:
-    return all(each.op in (Op.REPLACE, Op.PUT, Op.SET) for each in group.changes)
+    return all(each.op in (Op.REPLACE, Op.PUT, Op.SET, Op.SEEK) for each in group.changes)
 
 
 def _moves_key(change: Change) -> bool:

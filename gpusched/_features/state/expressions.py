@@ -62,7 +62,7 @@ class ExpressionReader(ABC):
 
     # ---- accesses ----
 
-    def _note(self, paths: Iterable[Path], use: Use, may_repeat: bool = False) -> None:
+    def _note(self, paths: Iterable[Path], use: Use) -> None:
         context = self.context
         if context.certain is not None and self._scope:
             line = self._scope.function.__code__, self._site[1]
@@ -73,7 +73,7 @@ class ExpressionReader(ABC):
             context.fill.has_outside_effect = True
         for path in paths:
             assigned = frozenset(self.assigned if use in (Use.READ, Use.SHOW) else ())
-            self.found[Access(path, use, self._site, context, assigned, may_repeat)] = None
+            self.found[Access(path, use, self._site, context, assigned)] = None
 
     def _read(self, *nodes: ast.AST | None) -> None:
         for node in filter(None, nodes):
@@ -134,7 +134,7 @@ class ExpressionReader(ABC):
                 return self._call(node, is_statement=False)
             case ast.NamedExpr(target, value):
                 self._read(value)
-                self._assign(target, value, NOTHING)
+                self._assign(target, NOTHING)
             case ast.Compare(key, [ast.In() | ast.NotIn()], [holder]):
                 how, name = self._key(key)
                 step = (how, name) if isinstance(name, str) else (ANY, text(key))
@@ -228,13 +228,13 @@ class ExpressionReader(ABC):
             self._note(self._step(receivers, (ANY, text(call))), Use.UPDATE)
         keys += (key for source in sources for key in self._scope.keys_of(source))
         for key in keys if are_dicts else ():
-            self._store(self._step(receivers, (ITEM, key)), None)
+            self._store(self._step(receivers, (ITEM, key)))
 
     def _built_in(self, call: ast.Call, name: str) -> bool:
         match name, call.args:
             case "setattr", [holder, ast.Constant(str(attribute)), value]:
                 self._read(value)
-                self._store(self._step(self._evaluate(holder), (ATTRIBUTE, attribute)), value)
+                self._store(self._step(self._evaluate(holder), (ATTRIBUTE, attribute)))
             case "setattr" | "delattr" | "next", [holder, *others]:
                 self._read(*others)
                 self._note(self._evaluate(holder), Use.MUTATE)
@@ -333,17 +333,15 @@ class ExpressionReader(ABC):
 
     # ---- assignments ----
 
-    def _assign(self, target: ast.expr, value: ast.expr | None, paths: Paths) -> None:
+    def _assign(self, target: ast.expr, paths: Paths) -> None:
         if isinstance(target, ast.Name) and self._scope.is_local(target.id):
             self._scope.note_alias(target.id, paths)
         else:
-            self._store(self._places(target), value)
+            self._store(self._places(target))
 
-    def _store(self, paths: Paths, value: ast.expr | None) -> None:
-        is_known = isinstance(value, ast.Name | ast.Attribute) and self._evaluate(value)
-        may_repeat = bool(is_known) or isinstance(value, ast.Constant | ast.IfExp | ast.BoolOp)
+    def _store(self, paths: Paths) -> None:
         for path in paths:
             is_blanket = any(how == EVERY for how, _ in path.steps)
-            self._note([path], Use.MUTATE if is_blanket else Use.ASSIGN, may_repeat)
+            self._note([path], Use.MUTATE if is_blanket else Use.ASSIGN)
             if len(paths) == 1 and not any(how in (ANY, EVERY) for how, _ in path.steps):
                 self.assigned.add(path)

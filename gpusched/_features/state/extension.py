@@ -5,6 +5,7 @@ import os
 import traceback
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import _lru_cache_wrapper, cached_property
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -13,17 +14,21 @@ from typing import Any
 import msgspec
 import optuna
 
-from gpusched._features.state import changes, gpu_values
+from gpusched._features.state import changes, gpu_values, positions
 from gpusched._features.state.accesses import READS, Accesses
 from gpusched._features.state.arrays import ArrayWatch
+from gpusched._features.state.changes import Op
 from gpusched._features.state.deltas import CannotCarry, DeltaWriter
+from gpusched._features.state.environment import EnvironmentWatch
 from gpusched._features.state.log import Accepted, ChangeLog, Delta, Manifest, private
 from gpusched._features.state.reader import read_accesses
 from gpusched._features.state.replay import Replay
-from gpusched._features.state.rules import Judge, Stack
+from gpusched._features.state.rules import Judge, Stack, Verdict
 from gpusched._features.state.scope import TRIAL
+from gpusched._features.state.sentinels import Sentinels
 from gpusched._model.assignment import FOLLOWER, assignment
 from gpusched._worker.modules import is_library_file
+from gpusched._worker.objects.kinds import is_users_function
 from gpusched._worker.objects.snapshot import Snapshot
 from gpusched._worker.objects.sources import Sources
 
@@ -56,20 +61,68 @@ class Variables:
     ) -> None:
         self.snapshot, self.sources = snapshot, sources or Sources()
         self._objective, self.functions = objective, [*self.snapshot.functions]
-        self._accesses: Accesses | None = None
+        self.files = positions.files_being_read(snapshot)
 
-    @property
+    @cached_property
     def accesses(self) -> Accesses:
-        if self._accesses is None:
-            call = self._objective, [frozenset([TRIAL])]
-            self._accesses = read_accesses(self.snapshot, self.sources, [call], self.functions)
-        return self._accesses
+        call = self._objective, [frozenset([TRIAL])]
+        return read_accesses(self.snapshot, self.sources, [call], self.functions)
+
+
+class _TrialWatch:
+    """Finds what one trial changes. Make it just before the objective runs."""
+
+    def __init__(self, variables: Variables, number: int, assigns: bool, is_unsure: bool) -> None:
+        self._variables, self._number, self._assigns = variables, number, assigns
+        snapshot, self._sentinels = variables.snapshot, None
+        if is_unsure:
+            self._sentinels = Sentinels(snapshot, variables.accesses, number)
+            self._sentinels.put()
+        self._marked = self._sentinels.places if self._sentinels else {}
+        unmarked = [a for key, a in snapshot.arrays.items() if (key, None) not in self._marked]
+        self._arrays = ArrayWatch(unmarked, may_fork=True)
+        self._files = [*map(positions.PositionWatch, variables.files)]
+        self._environment = EnvironmentWatch()
+
+    def verdicts(self, raised_at: Stack | None) -> list[Verdict]:
+        """Raises CannotCarry."""
+        variables, snapshot = self._variables, self._variables.snapshot
+        verdicts = [*self._environment.verdicts()]
+        for file in self._files:
+            verdicts += file.verdicts(snapshot, variables.accesses)
+        found = [*self._sentinels.take()] if self._sentinels else []
+        found += map(changes.of_array, self._arrays.changes())
+        found += changes.changes_in(snapshot, [*snapshot.objects.values()])
+        if found or self._assigns:
+            judge = Judge(snapshot, variables.accesses, self._number, self._marked)
+            verdicts += judge.verdicts(found, raised_at)
+            _refuse_cached_calls(snapshot, verdicts)
+        return verdicts
+
+    def close(self) -> None:
+        self._arrays.close()
+        self._environment.close()
+
+
+def _refuse_cached_calls(snapshot: Snapshot, verdicts: list[Verdict]) -> None:
+    """Each process has its own `functools.cache`, so each would make the change again."""
+    caches = (v for v in snapshot.objects.values() if type(v) is _lru_cache_wrapper)
+    for code in (c.__wrapped__.__code__ for c in caches if is_users_function(c.__wrapped__)):
+        lines = {(code.co_filename, line) for *_, line in code.co_lines()}
+        for verdict in verdicts:
+            change = verdict.change
+            if verdict.site in lines and change.op in (Op.ADD, Op.EXTEND):
+                reason = f"`{code.co_name}` does it, whose cache each trial fills anew"
+                raise CannotCarry(
+                    snapshot.label_of(change.owner, change.step), verdict.site, reason
+                )
 
 
 class VariablesExtension:
     def __init__(self, objective: object, variables: Variables) -> None:
         self._objective, self._sources = objective, variables.sources
         self._assigns = any(each.context.certain for each in variables.accesses.writes)
+        self._is_unsure = bool(variables.accesses.uncertain)
         held = variables.snapshot.objects
         self._for_gpu = [each for each in gpu_values.tensors_from_gpus() if id(each) in held]
         self._variables: Variables | None = variables
@@ -114,7 +167,7 @@ class VariablesExtension:
         self._use_own_gpu(variables, given.number)
         _watch_imports(variables.snapshot)
         raised_at = None
-        with closing(ArrayWatch([*variables.snapshot.arrays.values()], may_fork=True)) as watch:
+        with closing(_TrialWatch(variables, given.number, self._assigns, self._is_unsure)) as watch:
             try:
                 yield
             except BaseException as error:
@@ -123,7 +176,7 @@ class VariablesExtension:
                 raise
             finally:
                 if os.getpid() == pid and not os.environ.get(FOLLOWER):  # rank 0's changes count
-                    self._send(variables, watch, manifest, raised_at)
+                    _send(variables.snapshot, watch, manifest, raised_at)
 
     def _use_own_gpu(self, variables: Variables, number: int) -> None:
         """Of what earlier searches left, only that which the objective computes with goes there."""
@@ -139,25 +192,19 @@ class VariablesExtension:
         for stand_in in filter(is_read, gpu_values.stand_ins()):
             variables.snapshot.replace(stand_in, stand_in.load())
 
-    def _send(
-        self, variables: Variables, watch: ArrayWatch, path: Path, raised_at: Stack | None
-    ) -> None:
-        snapshot, number = variables.snapshot, int(path.name.partition("-")[0])
-        try:
-            found = [*map(changes.of_array, watch.changes())]
-            found += changes.changes_in(snapshot, [*snapshot.objects.values()])
-            if not (found or self._assigns):
-                return
-            verdicts = Judge(snapshot, variables.accesses, number).verdicts(found, raised_at)
-            stem = path.name.rpartition("-")[0]
-            manifest = Manifest(tuple(DeltaWriter(snapshot, path.parent, stem).write(verdicts)))
-        except CannotCarry as obstacle:
-            manifest = Manifest(obstacle=str(obstacle))
-        except Exception as error:
-            traceback.print_exc()
-            manifest = Manifest(obstacle=str(CannotCarry("the variables", None, repr(error))))
-        if manifest != Manifest():
-            _write(path, manifest)
+
+def _send(snapshot: Snapshot, watch: _TrialWatch, path: Path, raised_at: Stack | None) -> None:
+    try:
+        if not (verdicts := watch.verdicts(raised_at)):
+            return
+        stem = path.name.rpartition("-")[0]
+        manifest = Manifest(tuple(DeltaWriter(snapshot, path.parent, stem).write(verdicts)))
+    except CannotCarry as obstacle:
+        manifest = Manifest(obstacle=str(obstacle))
+    except Exception as error:
+        traceback.print_exc()
+        manifest = Manifest(obstacle=str(CannotCarry("the variables", None, repr(error))))
+    _write(path, manifest)
 
 
 def _write(path: Path, manifest: Manifest) -> None:

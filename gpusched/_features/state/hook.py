@@ -5,7 +5,7 @@ import os
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,8 +14,8 @@ import msgspec
 
 from gpusched._engine.attempt import Attempt
 from gpusched._engine.protocols import Hook
-from gpusched._features.state import conflicts, gpu_values, results
-from gpusched._features.state.accesses import Access, Use, suspects, value_at
+from gpusched._features.state import conflicts, environment, gpu_values, positions, results
+from gpusched._features.state.accesses import Path, Use, suspects, value_at
 from gpusched._features.state.callbacks import CallbackWatch
 from gpusched._features.state.conflicts import EXCLUSIVE, Finding
 from gpusched._features.state.deltas import CannotCarry, cannot_carry, show_site
@@ -26,19 +26,32 @@ from gpusched._features.state.extension import (
     View,
     catch_up_in_rank,
 )
-from gpusched._features.state.log import Accepted, Delta, Dropped, Manifest, Sweeper, private
+from gpusched._features.state.log import (
+    COMPARED,
+    Accepted,
+    Delta,
+    Dropped,
+    Form,
+    Manifest,
+    Sweeper,
+    private,
+)
 from gpusched._features.state.replay import Replay
-from gpusched._features.state.rules import may_be_assigned_unseen
+from gpusched._features.state.sentinels import Sentinels
+from gpusched._features.state.study_attrs import StudyAttrsHook
 from gpusched._model.assignment import RANK_SET_UP
 from gpusched._model.errors import RunFailed, one_line
 from gpusched._model.outcome import Outcome
 from gpusched._study.parts import Parts
-from gpusched._worker.objects.kinds import Kind, is_of_library, kind_of
+from gpusched._worker import environ
+from gpusched._worker.objects.kinds import ATTRIBUTE, Kind, is_of_library, kind_of
 
 if TYPE_CHECKING:
     from gpusched._api.search import Search
 
-_FIRST_TRIALS = 8
+_FIRST_TRIALS = 8  # by the end of which libraries have changed the objects that they change
+# The changes that trials may be expected to make, besides filling a certain variable.
+_AT_ANY_TIME, _BY_A_LIBRARY, _IN_EVERY_TRIAL = "at any time", "by a library", "in every trial"
 
 
 @contextmanager
@@ -49,24 +62,38 @@ def tracking_variables(search: "Search") -> Iterator[Callable[[Parts], Hook]]:
     work.extensions.append(extension := VariablesExtension(work.objective, variables))
     work.between_trials.append(extension.advance)
     search.program_state[results.STORED] = True
-    yield partial(VariablesHook, variables, CallbackWatch(variables, search.hooks.callbacks))
+    callbacks = CallbackWatch(variables, search.hooks.callbacks)
+
+    def make_hook(parts: Parts) -> Hook:
+        parts.scheduler.hooks.append(StudyAttrsHook(parts))  # It waits before others validate.
+        return VariablesHook(variables, callbacks, parts)
+
+    yield make_hook
 
 
-def _likely_conflicts(variables: Variables) -> list[Access]:
-    """The writes for which trials are likely to have to be accepted in order."""
-    accesses = variables.accesses
+def _expected_changes(variables: Variables) -> Iterator[str]:
+    """The changes that overlapping trials are likely to miss. A wrong guess costs only time."""
+    snapshot, accesses = variables.snapshot, variables.accesses
     writes = [a for a in accesses.writes if not a.context.fill or a.use is Use.MUTATE]
-    unsure = [a for a in writes if a.use is Use.ASSIGN and a.context.certain is None]
-    certain = {a.path for a in writes if a.use is Use.ASSIGN and a.context.certain}
-    hidden = [
-        a
-        for a in unsure
-        if a.path not in certain
-        and may_be_assigned_unseen(value_at(variables.snapshot, a.path), [a])
-    ]
     added_to = {a.path for a in writes if a.use in (Use.ADD, Use.JOIN)}
     resets = [a for a in writes if a.use is Use.ASSIGN and a.path in added_to]
-    return [*suspects(writes, accesses.reads), *hidden, *resets]
+    likely = [*suspects(writes, accesses.reads), *resets]
+    if any(a.context.certain and not a.context.record for a in likely):
+        yield _IN_EVERY_TRIAL
+    if (
+        likely
+        or not Sentinels(snapshot, accesses, 0).are_complete
+        or any(positions.is_used_directly(file, accesses) for file in variables.files)
+        or any(environment.may_be_assigned_by(f, variables.sources) for f in variables.functions)
+    ):
+        yield _AT_ANY_TIME
+    for root, steps in (a.path for a in accesses.writes if a.context.fill):
+        owner = value_at(snapshot, Path(root, steps[:-1]))
+        is_named = steps and steps[-1][0] == ATTRIBUTE and id(owner) in snapshot.objects
+        yield snapshot.label_of(owner, steps[-1]) if is_named else _AT_ANY_TIME
+    held = {type(v) for v in snapshot.objects.values() if kind_of(v) is not Kind.BOOKKEEPING}
+    if any(map(is_of_library, held)):
+        yield _BY_A_LIBRARY
 
 
 @dataclass
@@ -75,7 +102,7 @@ class _Start:
 
     view: View
     entries: int
-    manifest: Manifest | None = None
+    manifest: Manifest | None = None  # once its objective has ended
     recheck: Callable[[], None] | None = None  # set while it is valid, but not yet accepted
 
 
@@ -96,26 +123,19 @@ class VariablesHook(Hook):
         self._from_callbacks: dict[int, list[Accepted]] = {}
         self._needless: deque[tuple[int, str]] = deque()  # files, with the log's size then
         self._fail = parts.scheduler.fail
-        likely = _likely_conflicts(variables)
-        self._in_order = bool(likely) or callbacks.need_order
-        # What a library does to its objects shows only in trials, so the first are taken in order.
-        held = variables.snapshot.objects.values()
-        kinds_held = {type(each) for each in held if kind_of(each) is not Kind.BOOKKEEPING}
-        self._first_trials: set[int] = set()
-        self._most_first_trials = _FIRST_TRIALS if any(map(is_of_library, kinds_held)) else 0
-        self._highest_accepted = -1
-        # An attempt that is bound to be discarded would only waste its GPU and litter files.
-        self._on_probation = any(a.context.certain and not a.context.record for a in likely)
-        self._isolation.pause_overlap(self._on_probation)
+        self._overtaken: dict[int, int] = {}  # open trials, each with a later one that is accepted
+        self._environment: dict[str, str] = {}  # the digests of the variables that trials have set
+        self._told = 0
+        for change in [*_expected_changes(variables), *[_AT_ANY_TIME] * callbacks.need_order]:
+            # An attempt that is bound to be discarded would only waste its GPU and litter files.
+            self._isolation.expect(change, alone=change == _IN_EVERY_TRIAL)
 
     # ---- an attempt's start ----
 
     async def before_attempt(self, attempt: Attempt) -> None:
         number, log = attempt.number, self._log
-        if self._isolation.is_serial and self._callbacks.accesses.writes:
+        if self._isolation.is_serial and self._callbacks.may_write:
             await self._isolation.turn(number)  # another hook may be holding up the last `tell`
-        if len(self._first_trials) < self._most_first_trials:
-            self._first_trials.add(number)
         if attempt.index:
             self._forget_attempt(number, attempt.index - 1)
         lowest = min(self._isolation.open_trials)
@@ -125,6 +145,8 @@ class VariablesHook(Hook):
         view = View(str(log.folder), log.size, order, lowest, self._also_read)
         self._starts[number] = _Start(view, len(log.entries))
         attempt.variables[VIEW] = msgspec.json.encode(view).decode()
+        if self._environment:
+            attempt.variables[environ.CHANGED] = "1"
         if log.size and len(attempt.grant.gpus) != 1:
             attempt.variables[RANK_SET_UP] = set_up = str(log.folder / "rank")
             if not os.path.exists(set_up):
@@ -146,25 +168,20 @@ class VariablesHook(Hook):
     def on_result(self, attempt: Attempt) -> None:
         manifest = self._manifest(attempt)
         attempt.records = {each.record[0] for each in manifest.deltas if each.record}
-        is_open = (
-            self._is_in_order(attempt.number) or manifest != Manifest() or self._unseen(attempt)
-        )
+        is_open = self._isolation.keeps_order or manifest != Manifest() or self._unseen(attempt)
         attempt.provisional |= bool(is_open)
-
-    def _is_in_order(self, number: int) -> bool:
-        return self._in_order or number in self._first_trials
 
     def _manifest(self, attempt: Attempt) -> Manifest:
         """Empty unless the objective has ended by itself, and has changed something."""
         if (start := self._starts.get(attempt.number)) is None:
             return Manifest()
         if start.manifest is None:
-            try:
+            # A rank's result may come before rank 0 has written its manifest.
+            start.manifest = Manifest() if len(attempt.grant.gpus) < 2 else None
+            with suppress(FileNotFoundError, msgspec.DecodeError):  # it was killed while it wrote
                 text = self._log.manifest(attempt.number, attempt.index).read_bytes()
                 start.manifest = msgspec.json.decode(text, type=Manifest)
-            except (FileNotFoundError, msgspec.DecodeError):  # it was killed while it wrote
-                return Manifest()
-        return start.manifest
+        return start.manifest or Manifest()
 
     def _unseen(self, attempt: Attempt) -> conflicts.Unseen:
         if (start := self._starts.get(attempt.number)) is None:
@@ -184,10 +201,12 @@ class VariablesHook(Hook):
         self._learn_from(start, exclusive)
         if any(self._callbacks.may_see(each, number) for each in own):
             self._seen_by_callbacks.add(number)
-        is_ordered = exclusive or any(each.is_exact or each.form == "cached" for each in own)
-        self._in_order |= any(each.form == "exclusive" for each in exclusive)
-        if is_ordered or self._is_in_order(number) or number in self._seen_by_callbacks:
+        if any(each.form in (Form.EXCLUSIVE, Form.ASSIGNED) for each in own):
+            isolation.expect(_AT_ANY_TIME)
+        is_ordered = exclusive or any(each.is_exact or each.form in COMPARED for each in own)
+        if is_ordered or isolation.keeps_order or number in self._seen_by_callbacks:
             await isolation.turn(number)
+        self._refuse_what_is_late(number, own)
 
         def check() -> None:
             unseen = self._unseen(attempt)
@@ -209,7 +228,7 @@ class VariablesHook(Hook):
         seen = {label for label, index in self._changed_by.items() if index < start.entries}
         others = (each.manifest for each in self._starts.values() if each is not start)
         theirs = [delta for manifest in filter(None, others) for delta in manifest.deltas]
-        for delta in (each for each in exclusive if each.form == "exclusive"):
+        for delta in (each for each in exclusive if each.form is Form.EXCLUSIVE):
             rivals = (d for d in theirs if (d.label, d.form) == (delta.label, delta.form))
             if delta.label in seen or any(each.digest != delta.digest for each in rivals):
                 self._serialize(delta)
@@ -223,6 +242,18 @@ class VariablesHook(Hook):
             if self._has_other_nodes() and results.is_used_by_script(delta.label, self._variables):
                 reason = "each node runs the script, and would have only its own trials' changes"
                 raise RunFailed(cannot_carry(delta.label, delta.site, reason))
+
+    def _refuse_what_is_late(self, number: int, own: tuple[Delta, ...]) -> None:
+        """The study cannot take back the result of a trial that should have seen the change."""
+        first = (d for d in own if d.form is not Form.FILLED or d.label not in self._changed_by)
+        late = [each for each in first if each.form in (*EXCLUSIVE, Form.ASSIGNED)]
+        if late and number in self._overtaken:
+            raise RunFailed(
+                f"Trial {number} was the first to change `{late[0].label}`"
+                f"{show_site(late[0].site)}, but trial {self._overtaken[number]} has been recorded "
+                "already without that change. Resume the run, and the trial runs again after the "
+                "others. To avoid this, make the object in the objective."
+            )
 
     def _has_other_nodes(self) -> bool:
         folder = self._recorder.folder
@@ -249,29 +280,27 @@ class VariablesHook(Hook):
         number, own = attempt.number, self._manifest(attempt).deltas
         if start := self._starts.get(number):
             start.recheck = None
-        late = [
-            each for each in own if each.form == "exclusive" and number < self._highest_accepted
-        ]
-        if late and not attempt.index:
-            self._recorder.warn(
-                f"Trial {number} was the first to change `{late[0].label}`. Trial "
-                f"{self._highest_accepted} had ended by then, and has not seen that change."
-            )
-        self._highest_accepted = max(self._highest_accepted, number)
+        for earlier in self._orders:
+            if self._orders[earlier] < self._orders.get(number, 0):
+                self._overtaken[earlier] = number
         if own:
             voids = conflicts.voids(number, own, self._unseen(attempt))
+            assigned = (each for each in own if each.form is Form.ASSIGNED)
+            voids |= {d.key for d in assigned if self._environment.get(d.label) == d.digest}
             self._write(
                 Accepted(number, attempt.index, self._orders[number], own, tuple(sorted(voids)))
             )
             self._disk_thread.submit(self._log.manifest(number, attempt.index).unlink)
-        if self._on_probation and not any(each.form in EXCLUSIVE for each in own):
-            self._on_probation = False
-            self._isolation.pause_overlap(False)
+        if not any(each.form in EXCLUSIVE for each in own):
+            self._isolation.settle(_IN_EVERY_TRIAL)
 
     def _write(self, entry: Accepted) -> None:
         self._log.write(entry)
         holders = self._isolation.record_holders
         for delta in self._log.live(entry):
+            self._isolation.settle(delta.label)
+            if delta.label.startswith(environment.LABEL):
+                self._environment[delta.label] = delta.digest
             if delta.record:
                 holder = holders.get(delta.record[0], -1)
                 has_lost = any(file.startswith(f"{holder}-") for file, _ in entry.voids)
@@ -287,10 +316,10 @@ class VariablesHook(Hook):
                 self._serialize(delta)
             if delta.form in EXCLUSIVE:
                 self._changed_by[delta.label] = len(self._log.entries) - 1
-                self._in_order |= delta.form == "exclusive"
-            for number in [*self._starts] if delta.form == "exclusive" else ():
-                if number != entry.number:  # It has started from a value that no longer holds.
-                    self._discard(number, Finding.STALE, delta)
+            if delta.form is Form.EXCLUSIVE:
+                self._isolation.expect(_AT_ANY_TIME)
+                for number in self._starts.keys() - {entry.number}:
+                    self._discard(number, Finding.STALE, delta)  # It began with an older value.
         for recheck in [*filter(None, (start.recheck for start in self._starts.values()))]:
             recheck()
 
@@ -298,7 +327,7 @@ class VariablesHook(Hook):
 
     @contextmanager
     def around_tell(self, number: int, outcome: Outcome) -> Iterator[None]:
-        if not self._callbacks.accesses.all:
+        if not self._callbacks.is_needed:
             yield
             return
         catch_up = number in self._seen_by_callbacks
@@ -312,7 +341,11 @@ class VariablesHook(Hook):
     def after_tell(self, number: int) -> None:
         self._starts.pop(number, None)
         self._orders.pop(number, None)
+        self._overtaken.pop(number, None)
         self._seen_by_callbacks.discard(number)
+        self._told += 1
+        if self._told == _FIRST_TRIALS:
+            self._isolation.settle(_BY_A_LIBRARY)
         try:
             for entry in self._from_callbacks.pop(number, ()):
                 self._write(entry)

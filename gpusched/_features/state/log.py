@@ -3,6 +3,7 @@
 Trials catch up from it, the script's process takes its results from it, and so does a resume.
 """
 
+import enum
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,13 +11,30 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
+
+
+class Form(enum.Enum):
+    """How a change combines with those of overlapping trials."""
+
+    MERGED = "merged"  # it is made in the order of the trials' numbers
+    CONDITIONAL = "conditional"  # the same, unless its trial has looked at other trials' results
+    RECORD = "record"  # it is made if its record wins
+    CACHED = "cached"  # a new key of a cache, which concerns only those who use that key
+    FILLED = "filled"  # as the next, but equal changes are known to be one and the same
+    EXCLUSIVE = "exclusive"  # trials that overlapped it have read a stale value
+    ASSIGNED = "assigned"  # the same, except for those that have assigned it too
+
+
+COMPARED = (Form.CACHED, Form.FILLED, Form.EXCLUSIVE, Form.ASSIGNED)
+"""Changes of these forms have a digest, and are accepted in the order of the trials' numbers."""
 
 
 class Delta(Struct, frozen=True, omit_defaults=True):
     """What one trial, or its callbacks, changed in one variable."""
 
     label: str
-    form: str
+    form: Form
     file: str  # holds its changes, perhaps with those of other deltas
     index: int  # its place in that file
     is_read: bool  # later trials need it
@@ -25,7 +43,7 @@ class Delta(Struct, frozen=True, omit_defaults=True):
     needs: tuple[str, ...] = ()  # the files whose objects its own file refers to
     is_plain: bool = False  # loading it cannot start threads or CUDA
     digest: str = ""
-    record: tuple[str, str, float] | None = None  # the record's label, operator and value
+    record: tuple[str, str, str] | None = None  # its label, operator and value; JSON has no inf
     touches: frozenset[int] = frozenset()  # hashes of the places that it changes
     overwrites: bool = False  # nothing is left of what those places held before
     appended: int = 0  # how many items it adds to a list
@@ -78,7 +96,10 @@ class ChangeLog:
                 self._take(_decoder.decode(line), len(line))
 
     def write(self, entry: Accepted | Dropped) -> None:
-        line = msgspec.json.encode(entry) + b"\n"
+        stored = entry
+        if isinstance(entry, Accepted):  # Others can read the log, and could guess a secret.
+            stored = replace(entry, deltas=tuple(replace(d, digest="") for d in entry.deltas))
+        line = msgspec.json.encode(stored) + b"\n"
         self.folder.mkdir(parents=True, exist_ok=True)
         with open(self.folder / "log.jsonl", "ab") as file:
             file.write(line)

@@ -170,7 +170,7 @@ class _Reader(ExpressionReader):
         self._read(value.args[2] if found[2] else value)
         self._note(self._step(targets, (ANY, text(statement))), Use.UPDATE)
         for key in keys:
-            self._store(self._step(targets, (ATTRIBUTE if found[2] else ITEM, key)), None)
+            self._store(self._step(targets, (ATTRIBUTE if found[2] else ITEM, key)))
         return True
 
     def _if(self, node: ast.If) -> None:
@@ -229,10 +229,10 @@ class _Reader(ExpressionReader):
         for target, value in pairs:
             is_local = isinstance(target, ast.Name) and self._scope.is_local(target.id)
             if value is None or is_local:
-                stores.append((target, value, self._argument(value) if value else NOTHING))
+                stores.append((target, self._argument(value) if value else NOTHING))
             elif not self._combination(target, value):
                 self._read(value)
-                stores.append((target, value, NOTHING))
+                stores.append((target, NOTHING))
         for store in stores:
             self._assign(*store)
 
@@ -246,7 +246,7 @@ class _Reader(ExpressionReader):
         ):
             self._read(found[1])
             with self._uncertain(record=record, certain=()):
-                self._store(frozenset([record.path]), None)
+                self._store(frozenset([record.path]))
         elif isinstance(target, ast.Subscript) and (frame := syntax.appended_frame(target)):
             self._read(value)
             self._note(self._evaluate(frame), Use.ADD)
@@ -256,4 +256,4 @@ class _Reader(ExpressionReader):
 
     def _assign_all(self, target: ast.expr | None) -> None:
         for each, _ in syntax.assignments(target, ast.Constant(None)) if target else ():
-            self._assign(each, None, NOTHING)
+            self._assign(each, NOTHING)

@@ -4,18 +4,16 @@ What has changed is found by value. The accesses only prove that a change has on
 for which the order of trials does not matter, or can be restored. Any other change is exclusive.
 """
 
-import enum
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
-import numpy
-
 from gpusched._features.state import changes
 from gpusched._features.state.accesses import (
     ANY,
+    ASSIGNS,
     OWN,
     READS,
     WRITES,
@@ -31,20 +29,11 @@ from gpusched._features.state.accesses import (
     value_at,
 )
 from gpusched._features.state.changes import Change, Op
-from gpusched._worker.objects import kinds
+from gpusched._features.state.log import Form
 from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM, MISSING
 from gpusched._worker.objects.snapshot import Snapshot
 
 Stack = list[tuple[CodeType, int]]
-
-
-class Form(enum.Enum):
-    MERGED = "merged"  # it is made in the order of the trials' numbers
-    CONDITIONAL = "conditional"  # the same, unless its trial has looked at other trials' results
-    RECORD = "record"  # it is made if its record wins
-    CACHED = "cached"  # a new key of a cache, which concerns only those who use that key
-    FILLED = "filled"  # as the next, but equal changes are known to be one and the same
-    EXCLUSIVE = "exclusive"  # trials that overlapped it have read a stale value
 
 
 @dataclass
@@ -55,12 +44,16 @@ class Verdict:
     site: tuple[str, int] | None
     record: Record | None = None
     fill: Fill | None = None
+    label: str = ""  # if no variable leads to the place
 
 
 class Judge:
-    def __init__(self, snapshot: Snapshot, accesses: Accesses, number: int) -> None:
+    def __init__(
+        self, snapshot: Snapshot, accesses: Accesses, number: int, marked: Container[object]
+    ) -> None:
+        """`marked` has the places at which any assignment shows, also one of the old value."""
         self._snapshot, self._accesses, self._number = snapshot, accesses, number
-        self._written = {each.path for each in accesses.writes if each.context.record}
+        self._marked = marked
 
     def verdicts(self, found: Iterable[Change], raised_at: Stack | None) -> list[Verdict]:
         """`raised_at` has the calls that an exception ended, the outermost first."""
@@ -73,23 +66,15 @@ class Judge:
                 verdict = self._judge(change)
                 verdicts += [verdict] if verdict.form in (Form.MERGED, Form.RECORD) else []
         # A record that loses cannot just be dropped if its block has set other things too.
-        inexact = self._records_with_other_writes(records)
-        for verdict in (each for each in verdicts if each.record and each.record in inexact):
+        for verdict in (each for each in verdicts if each.record in self._accesses.mixed_records):
             verdict.record = verdict.record and verdict.record._replace(is_exact=True)
         return verdicts
-
-    def _records_with_other_writes(self, records: set[Any]) -> set[Record]:
-        writers: dict[Path, set[Record | None]] = defaultdict(set)
-        for access in self._accesses.writes + self._accesses.reads:
-            writers[access.path].add(access.context.record)
-        mixed = (each for path, each in writers.items() if len(each) > 1 and path in self._written)
-        return {record for each in mixed for record in each if record and record in records}
 
     def _unseen_assignments(self, records: set[Any], raised_at: Stack | None) -> Iterator[Change]:
         """An assignment of the value that was there already shows in no comparison."""
         for access in self._accesses.all:
             context, path = access.context, access.path
-            if access.use not in (Use.ASSIGN, Use.UPDATE) or context.certain is None:
+            if access.use not in ASSIGNS or context.certain is None:
                 continue
             if context.record not in records if context.record else not _has_run(access, raised_at):
                 continue
@@ -138,7 +123,7 @@ class Judge:
             return replace(verdict, form=Form.MERGED, is_read=is_shown)
         if any(each.access.use in READS for each in matches):
             return self._when_read(verdict, matches, writes)
-        if (record := _record_of(matches)) and not _may_hide(change, writes):
+        if (record := _record_of(matches)) and not self._may_hide(change, writes):
             is_compared = any(each.access.use is Use.COMPARE for each in matches)
             return Verdict(change, Form.RECORD, is_shown or is_compared, site, record)
         if any(each.access.context.record or each.relation is Relation.ABOVE for each in matches):
@@ -146,9 +131,23 @@ class Judge:
         if all(_adds(change, each) for each in matches):
             added = _as_addition(change)
             return Verdict(added, Form.MERGED, is_shown, site) if added else verdict
-        if all(each.access.use in (Use.ASSIGN, Use.UPDATE) for each in matches):
-            return _when_assigned(verdict, matches, is_shown)
-        return verdict
+        is_assigned = all(
+            each.access.use in ASSIGNS and (change.step is None or each.relation is Relation.AT)
+            for each in matches
+        )
+        if not is_assigned or self._may_hide(change, matches):
+            return verdict
+        is_certain = change.step and any(each.access.is_certain for each in matches)
+        form = Form.MERGED if is_certain else Form.CONDITIONAL  # The last trial's value stays.
+        return replace(verdict, form=form, is_read=is_shown)
+
+    def _may_hide(self, change: Change, writes: list[Match]) -> bool:
+        """Whether another trial could have assigned the old value there, which is no change."""
+        if (id(change.owner), change.step) in self._marked:
+            return False
+        if change.step is None:
+            return not _adds_rows(change)
+        return change.old is not MISSING and not any(each.access.is_certain for each in writes)
 
     def _when_read(self, verdict: Verdict, matches: list[Match], writes: list[Match]) -> Verdict:
         change = verdict.change
@@ -218,9 +217,8 @@ def _adds(change: Change, match: Match) -> bool:
 def _as_addition(change: Change) -> Change | None:
     if change.op is Op.EXTEND:
         return change if getattr(change.owner, "maxlen", None) is None else None
-    if change.op is Op.ROWS:
-        are_new = not any(label in change.old.index for label, _ in change.value)
-        return replace(change, op=Op.NEW_ROWS) if are_new else None
+    if _adds_rows(change):
+        return replace(change, op=Op.NEW_ROWS)
     if change.op is not Op.PUT or change.value is MISSING:
         return None
     if change.old is MISSING:
@@ -231,35 +229,5 @@ def _as_addition(change: Change) -> Change | None:
     return None if amount is None else Change(Op.ADD, change.owner, change.step, amount)
 
 
-def _when_assigned(verdict: Verdict, matches: list[Match], is_shown: bool) -> Verdict:
-    """The last trial's value stays, unless its assignment could have gone unseen."""
-    change = verdict.change
-    if change.op in (Op.CELLS, Op.ROWS):
-        is_computed = all(ANY in (how for how, _ in each.rest) for each in matches)
-        is_float = change.op is Op.ROWS or "float" in str(change.owner.dtype)
-        return replace(verdict, form=Form.CONDITIONAL) if is_computed and is_float else verdict
-    if change.step is None or any(each.relation is not Relation.AT for each in matches):
-        return verdict
-    if _may_hide(change, matches):
-        return verdict
-    form = Form.MERGED if any(map(_is_certain, matches)) else Form.CONDITIONAL
-    return replace(verdict, form=form, is_read=is_shown)
-
-
-def _is_certain(match: Match) -> bool:
-    """Whether `_unseen_assignments` finds it even if it changes nothing."""
-    access = match.access
-    is_whole = access.use is Use.UPDATE and access.context.record is not None
-    is_single = access.use is Use.ASSIGN and access.path.is_fixed
-    return access.context.certain is not None and (is_whole or is_single)
-
-
-def _may_hide(change: Change, writes: list[Match]) -> bool:
-    accesses = [each.access for each in writes]
-    return not any(map(_is_certain, writes)) and may_be_assigned_unseen(change.old, accesses)
-
-
-def may_be_assigned_unseen(old: object, accesses: list[Access]) -> bool:
-    """Whether a trial could assign the very object that the variable began with."""
-    is_common = type(old) in kinds.ATOMS - {float, type(None)} or isinstance(old, numpy.bool_)
-    return old is not MISSING and (is_common or any(each.may_repeat for each in accesses))
+def _adds_rows(change: Change) -> bool:
+    return change.op is Op.ROWS and not any(label in change.old.index for label, _ in change.value)

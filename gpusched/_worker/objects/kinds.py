@@ -299,10 +299,12 @@ def links_of(value: Any, kind: Kind) -> Iterator[tuple[str, object]]:
             yield name, getattr(value, name, None)
     elif kind is Kind.BOOKKEEPING:
         yield from _users_parts(value)
-    elif kind is Kind.NATIVE:  # A csv writer holds its file's `write`.
+    elif kind is Kind.NATIVE:  # A csv writer holds its file's `write`, and a reader its file.
         for part in gc.get_referents(value):
             if type(part) in (BuiltinFunctionType, MethodType, FunctionType):
                 yield part.__name__, part
+            elif type(part) in (io.TextIOWrapper, io.BufferedReader):
+                yield "file", part
     for index, base in enumerate((value if issubclass(own, type) else own).__mro__[:-1]):
         if base is not value and base.__module__ != "builtins" and is_users(base):
             yield f"class {index}", base

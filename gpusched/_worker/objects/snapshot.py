@@ -6,6 +6,7 @@ the object when the snapshot was taken.
 
 import copy
 import importlib
+import os
 import re
 import sys
 from collections import defaultdict, deque
@@ -49,6 +50,7 @@ class Snapshot:
     @classmethod
     def of(cls, objective: object, study: object) -> "Snapshot":
         snapshot = cls()
+        snapshot.add_root("environment", os.environ)
         snapshot.add_root("study", study)
         snapshot.add_root("objective", objective)
         return snapshot

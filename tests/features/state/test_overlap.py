@@ -71,6 +71,11 @@ PARALLEL = {
         "least = q if q < least else least",
         "best, kept, pair, least",
     ),
+    "record_with_a_branch": (
+        "best, kind = 9, 'even'",
+        "global best, kind\nif q < best:\n    best = q\n    if q % 2:\n        kind = 'odd'\n    else:\n        kind = 'even'",
+        "best, kind",
+    ),
     "record_of_another_value": ("top = 0", "global top\ntop = max(top, q)", "top"),
     "scratch": (
         "model = None",
@@ -149,6 +154,50 @@ PARALLEL = {
         "global model\nmodel = {'number': trial.number}",
         "best, model",
     ),
+    "old_value_assigned_by_some_trials": (
+        "error, rate, level = None, 0.0, 1\nstatus = dict.fromkeys('ab')\n"
+        "def check(q):\n    return None if q == 4 else q",
+        "global error, rate, level\nif q > 2:\n    error, rate, level = check(q), [0.0, 0.5][q != 4], q - 3\n"
+        "status['ab'[q % 2]] = check(q)",
+        "error, rate, level, status",
+    ),
+    "old_value_assigned_to_a_cell": (
+        "grid = np.zeros((2, 2))",
+        "grid[q % 2, q // 6] = q != 4",
+        "grid.tolist()",
+    ),
+    "old_value_assigned_in_a_record": (
+        "best, note = float('inf'), None",
+        "global best, note\nloss = -q if q < 6 else -np.inf\nif loss < best:\n    best = loss\n"
+        "    if q:\n        note = {5: 'five'}.get(q)",
+        "best, note",
+    ),
+    "environment_set_by_each_trial": (
+        "import os\nos.environ['EACH'] = '4'",
+        "os.environ['EACH'] = str(q)\ntime.sleep(0.02)\nq = int(os.environ['EACH']) + 1",
+        "os.environ['EACH']",
+    ),
+    "environment_set_by_some_trials": (
+        "import os, subprocess\nos.environ['GONE'] = '1'\nseen = []\n"
+        "def callback(study, trial):\n    seen.append(os.getenv('SOME'))",
+        "os.environ.setdefault('FIRST', '1')\nif q > 4:\n    os.environ['SOME'] = str(q)\n"
+        "if q == 6:\n    del os.environ['GONE']\nq = int(subprocess.getoutput('echo $FIRST$SOME$GONE'))",
+        "[os.getenv(name) for name in ('FIRST', 'SOME', 'GONE')], seen",
+    ),
+    "last_study_attribute": (
+        "",
+        "trial.study.set_user_attr('last', q); study.set_user_attr(f'of {q}', trial.number)\n"
+        "time.sleep(0.1 * (trial.number == 4))",
+        "study.user_attrs",
+    ),
+    "files_that_trials_seek_in": (
+        "import gzip\nnp.savez('sought.npz', rows=np.arange(9000))\narchive = np.load('sought.npz')\n"
+        "with gzip.open('sought.gz', 'wt') as file:\n    file.write('12\\n34\\n')\n"
+        "zipped, source, rewound = gzip.open('sought.gz'), open(__file__), open(__file__)",
+        "source.seek(q); zipped.seek(q % 2 * 3)\n"
+        "q = archive['rows'][q] + len(source.readline()) + int(zipped.readline()) + len([*rewound])\nrewound.seek(0)",
+        "source.read(9), zipped.read()",
+    ),
     "pruned_and_failed": (
         "before, after = [], []",
         "before.append(q)\nif q == 3: raise ValueError\nif q == 6: raise optuna.TrialPruned\n"
@@ -207,17 +256,15 @@ IN_TURN = {
         "losses",
     ),
     "same_change_in_some_trials": ("names = ['a']", "chosen = names\nif q < 6:\n    chosen += ['b']", "names"),
-    "record_with_a_branch": (
-        "best, kind = 9, 'even'",
-        "global best, kind\nif q < best:\n    best = q\n    if q % 2:\n        kind = 'odd'\n    else:\n        kind = 'even'",
-        "best, kind",
-    ),
     "generic_class": (
         "import typing\nclass Box(typing.Generic[typing.AnyStr]):\n    total = 1\nbox = Box()",
         "box.total *= q",
         "box.total",
     ),
     "counter_that_a_record_resets": ("best, since = 9, 0", "global best, since\nsince += 1\nif q < best:\n    best, since = q, 0", "best, since"),
+    "old_value_assigned_and_shown": ("error = None", "global error\nlogging.debug(error)\nif q > 2:\n    error = {5: 1, 3: 2, 6: 3}.get(q)", "error"),
+    "environment_as_a_counter": ("import os", "os.environ['COUNT'] = str(int(os.getenv('COUNT', 0)) + q)", "os.environ['COUNT']"),
+    "file_read_on": ("source = open(__file__)", "q = len(source.readline())", "source.readline()"),
     "warm_start": ("previous = 0", "global previous\nq, previous = q + previous, q", "previous"),
 }  # fmt: skip
 

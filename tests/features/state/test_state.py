@@ -14,6 +14,8 @@ from lab import ROOT, TWO_RANKS, needs
         ("import csv, io; kept = csv.writer(io.StringIO())", "kept.writerow([1])", "kept"),
         ("import gzip; kept = gzip.open('log.gz', 'wt')", "kept.write('a')", "kept"),
         ("kept = (n for n in range(9))", "next(kept)", "kept"),
+        ("kept = open(__file__); next(kept)", "next(kept)", "kept"),
+        ("import csv; kept = csv.reader(open(__file__))", "next(kept)", "kept"),
         ("kept = sqlite3.connect('db'); kept.execute('create table t (q)')", "kept.execute('insert into t values (1)')", "kept"),
     ],
 )  # fmt: skip
@@ -384,3 +386,86 @@ def test_a_notebooks_cells_count_and_keep_their_best(lab):
             shell.run_cell(cell, store_history=False).raise_error()
     """)
     assert "got 2 1 True" in program.out
+
+
+def test_the_environment_keeps_what_is_the_scripts_and_stores_it_privately(lab):
+    source = "import os\nos.environ['NAMED'] = os.environ['LIBRARYS_OWN'] = 'on'"
+    site = lab.write(source, "site-packages/library.py", prelude="").parent
+    run = lab.run(
+        f"""
+        sys.path.insert(0, {str(site)!r})
+
+        def objective(trial):
+            import library
+            os.environ["PASSWORD"] = f"hunter{{trial.number}}"
+            os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["MASTER_PORT"] = "-1"
+            return 0
+
+        before = dict(os.environ)
+        optuna.create_study().optimize(objective, 3)
+        print(sorted(os.environ.items() - before.items()), "NAMED" in before)
+        """,
+        *("--cpu-slots", 2),
+    )
+    assert run.out.strip() == "[('NAMED', 'on'), ('PASSWORD', 'hunter2')] False"
+    stored = [path for path in lab.folder.glob("variables/*/*") if b"hunter" in path.read_bytes()]
+    assert stored and not any(path.stat().st_mode & 0o44 for path in stored)
+
+
+@pytest.mark.parametrize("storage", [None, "sqlite:///study.db"])
+def test_trials_that_read_and_set_the_studys_attributes_take_turns(lab, storage):
+    run = lab.run(
+        f"""
+        def objective(trial):
+            kept = trial.study.user_attrs.get("kept", [])
+            meet(trial, 3 if trial.number == 0 else 0)
+            trial.study.set_user_attr("kept", [*kept, trial.number])
+            trial.study.set_user_attr(f"after {{len(kept)}}", trial.number)
+            return len(trial.study.user_attrs["kept"])
+
+        study = optuna.create_study(storage={storage!r})
+        study.optimize(objective, 3)
+        print(json.dumps([study.user_attrs, [trial.value for trial in study.trials]]))
+        """,
+        *("--cpu-slots", 3),
+    )
+    attrs = {"kept": [0, 1, 2], "after 0": 0, "after 1": 1, "after 2": 2}
+    assert json.loads(run.out) == [attrs, [1, 2, 3]]
+    assert run.err.count("one at a time") == 1
+
+
+def test_a_change_that_a_recorded_trial_has_missed_stops_the_run_until_it_is_resumed(lab):
+    source = """
+    import heapq
+    top = []
+
+    def objective(trial):
+        if trial.number == 0:
+            until("told")
+        if trial.number != 1:
+            heapq.heappush(top, 7)
+        return len(top)
+
+    study = optuna.create_study()
+    study.optimize(objective, 2, callbacks=[lambda study, trial: Path("told").touch()])
+    print(top, [trial.value for trial in study.trials])
+    """
+    run = lab.run(source, "--cpu-slots", 2, status=1)
+    assert run.out == "" and "`top` (study.py, line 23), but trial 1" in run.err
+    assert lab.cli("resume").out.strip() == "[7] [None, 0.0, 1.0]"
+
+
+def test_a_cached_function_that_changes_a_variable_stops_the_run(lab):
+    source = """
+    import functools
+    loads = []
+
+    @functools.cache
+    def load():
+        loads.append(1)
+
+    optuna.create_study().optimize(lambda trial: load() or 0, 2)
+    print(loads)
+    """
+    run = lab.run(source, "--cpu-slots", 1, status=1)
+    assert run.out == "" and "`loads` (study.py, line 21)" in run.err and "`load`" in run.err
