@@ -37,10 +37,12 @@ class EnvironmentWatch:
     def _observe(self, name: str, writer: FrameType | None) -> None:
         if writer is None:
             self._read.add(name)
-        elif isinstance(name, str) and not _OF_ONE_ATTEMPT.fullmatch(name):
+            return
+        caller = environ.caller_of_environ(writer)
+        is_ours = str(caller.f_globals.get("__name__")).startswith("gpusched.")
+        if isinstance(name, str) and not (is_ours or _OF_ONE_ATTEMPT.fullmatch(name)):
             self._before.setdefault(name, (os.environb.get(os.fsencode(name)), name in self._read))
             if environ.is_set_by_user(writer):
-                caller = environ.caller_of_environ(writer)
                 self._sites.setdefault(name, (caller.f_code.co_filename, caller.f_lineno))
 
     def close(self) -> None:

@@ -113,9 +113,8 @@ def _refuse_cached_calls(snapshot: Snapshot, verdicts: list[Verdict]) -> None:
             change = verdict.change
             if verdict.site in lines and change.op in (Op.ADD, Op.EXTEND):
                 reason = f"`{code.co_name}` does it, whose cache each trial fills anew"
-                raise CannotCarry(
-                    snapshot.label_of(change.owner, change.step), verdict.site, reason
-                )
+                label = snapshot.label_of(change.owner, change.step)
+                raise CannotCarry(label, verdict.site, reason)
 
 
 class VariablesExtension:
