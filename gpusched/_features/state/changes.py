@@ -45,7 +45,10 @@ def changes_in(snapshot: Snapshot, values: Iterable[Any]) -> Iterator[Change]:
         before = snapshot.contents[id(value)]
         if type(value) is tuple or (type(value) in (dict, list) and _same(before.items, value)):
             continue
-        if (kind := kinds.kind_of(value)) is Kind.FRAME:
+        kind = kinds.kind_of(value)
+        if kind is Kind.BOOKKEEPING and not kinds.attributes_set_by_user(type(value)):
+            continue
+        if kind is Kind.FRAME:
             yield from _in_frame(value, before.items) if before.items.differs(value) else ()
             continue
         now = contents_of(value, kind)

@@ -26,7 +26,7 @@ from gpusched._features.state.replay import Replay
 from gpusched._features.state.rules import Judge, Stack, Verdict
 from gpusched._features.state.scope import TRIAL
 from gpusched._features.state.sentinels import Sentinels
-from gpusched._model.assignment import FOLLOWER, assignment
+from gpusched._model.assignment import FOLLOWER
 from gpusched._worker.modules import is_library_file
 from gpusched._worker.objects.kinds import is_users_function
 from gpusched._worker.objects.snapshot import Snapshot
@@ -38,6 +38,8 @@ VIEW = "GPUSCHED_VARIABLES"
 class View(msgspec.Struct, frozen=True):
     """The part of the log from which an attempt starts."""
 
+    number: int
+    attempt: int
     folder: str
     size: int
     order: int  # its trial's place among the entries, which is nearly always its number
@@ -80,7 +82,7 @@ class _TrialWatch:
             self._sentinels.put()
         self._marked = self._sentinels.places if self._sentinels else {}
         unmarked = [a for key, a in snapshot.arrays.items() if (key, None) not in self._marked]
-        self._arrays = ArrayWatch(unmarked, may_fork=True)
+        self._arrays = ArrayWatch(unmarked, may_fork=True) if unmarked else None
         self._files = [*map(positions.PositionWatch, variables.files)]
         self._environment = EnvironmentWatch()
 
@@ -91,7 +93,7 @@ class _TrialWatch:
         for file in self._files:
             verdicts += file.verdicts(snapshot, variables.accesses)
         found = [*self._sentinels.take()] if self._sentinels else []
-        found += map(changes.of_array, self._arrays.changes())
+        found += map(changes.of_array, self._arrays.changes() if self._arrays else ())
         found += changes.changes_in(snapshot, [*snapshot.objects.values()])
         if found or self._assigns:
             judge = Judge(snapshot, variables.accesses, self._number, self._marked)
@@ -100,7 +102,8 @@ class _TrialWatch:
         return verdicts
 
     def close(self) -> None:
-        self._arrays.close()
+        if self._arrays:
+            self._arrays.close()
         self._environment.close()
 
 
@@ -134,9 +137,8 @@ class VariablesExtension:
     def advance(self, environment: dict[str, str]) -> None:
         """Makes the settled changes in a supervisor, so that not each of its trials has to."""
         view = _decode_view(environment[VIEW]) if VIEW in environment else None
-        replay = view and self._variables and self._replay_for(view, self._variables)
-        if view and replay and view.size:
-            replay.catch_up(
+        if view and view.size and self._variables:
+            self._replay_for(view, self._variables).catch_up(
                 lambda entry, delta: entry.order < view.lowest_open and view.has(entry, delta),
                 plain_only=True,
             )
@@ -149,24 +151,25 @@ class VariablesExtension:
 
     @contextmanager
     def around(self, trial: optuna.Trial) -> Iterator[None]:
-        if VIEW not in os.environ or (given := assignment()) is None:  # a replay of one trial
+        if (text := os.environ.get(VIEW)) is None:  # a replay of one trial
             yield
             return
-        view, pid = _decode_view(os.environ[VIEW]), os.getpid()
+        # Each step is skipped where it can be, since its code's pages would be copied.
+        view, pid = _decode_view(text), os.getpid()
         variables = self._variables or Variables(
             self._objective, Snapshot.of(self._objective, trial.study), self._sources
         )
-        replay = self._replay_for(view, variables)
-        manifest = replay.log.manifest(given.number, given.attempt)
         try:
-            replay.catch_up(view.has)
+            if view.size:
+                self._replay_for(view, variables).catch_up(view.has)
         except CannotCarry as obstacle:
-            _write(manifest, Manifest(obstacle=str(obstacle)))
+            _write(view, Manifest(obstacle=str(obstacle)))
             raise
-        self._use_own_gpu(variables, given.number)
+        if self._for_gpu or gpu_values.stand_ins():
+            self._use_own_gpu(variables, view.number)
         _watch_imports(variables.snapshot)
         raised_at = None
-        with closing(_TrialWatch(variables, given.number, self._assigns, self._is_unsure)) as watch:
+        with closing(_TrialWatch(variables, view.number, self._assigns, self._is_unsure)) as watch:
             try:
                 yield
             except BaseException as error:
@@ -175,7 +178,7 @@ class VariablesExtension:
                 raise
             finally:
                 if os.getpid() == pid and not os.environ.get(FOLLOWER):  # rank 0's changes count
-                    _send(variables.snapshot, watch, manifest, raised_at)
+                    _send(variables.snapshot, watch, view, raised_at)
 
     def _use_own_gpu(self, variables: Variables, number: int) -> None:
         """Of what earlier searches left, only that which the objective computes with goes there."""
@@ -184,29 +187,28 @@ class VariablesExtension:
             matches = variables.accesses.concerning(value, None, number)
             return any(each.access.use in READS for each in matches)
 
-        if not (self._for_gpu or gpu_values.stand_ins()):
-            return
         gpu_values.note_tensors(self._for_gpu)
         gpu_values.move_to_gpu([*filter(is_read, self._for_gpu)])
         for stand_in in filter(is_read, gpu_values.stand_ins()):
             variables.snapshot.replace(stand_in, stand_in.load())
 
 
-def _send(snapshot: Snapshot, watch: _TrialWatch, path: Path, raised_at: Stack | None) -> None:
+def _send(snapshot: Snapshot, watch: _TrialWatch, view: View, raised_at: Stack | None) -> None:
     try:
         if not (verdicts := watch.verdicts(raised_at)):
             return
-        stem = path.name.rpartition("-")[0]
-        manifest = Manifest(tuple(DeltaWriter(snapshot, path.parent, stem).write(verdicts)))
+        writer = DeltaWriter(snapshot, Path(view.folder), f"{view.number}-{view.attempt}")
+        manifest = Manifest(tuple(writer.write(verdicts)))
     except CannotCarry as obstacle:
         manifest = Manifest(obstacle=str(obstacle))
     except Exception as error:
         traceback.print_exc()
         manifest = Manifest(obstacle=str(CannotCarry("the variables", None, repr(error))))
-    _write(path, manifest)
+    _write(view, manifest)
 
 
-def _write(path: Path, manifest: Manifest) -> None:
+def _write(view: View, manifest: Manifest) -> None:
+    path = ChangeLog(Path(view.folder)).manifest(view.number, view.attempt)
     with open(path, "wb", opener=private) as file:
         file.write(msgspec.json.encode(manifest))
 

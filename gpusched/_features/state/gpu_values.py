@@ -185,7 +185,7 @@ def loading_stand_ins(is_wanted: bool) -> Iterator[None]:
 
 
 def stand_ins() -> list[Any]:
-    return [*_stand_ins.values()]
+    return [*_stand_ins.values()] if _stand_ins else []
 
 
 def tensors_from_gpus() -> list[Any]:

@@ -142,7 +142,9 @@ class VariablesHook(Hook):
         # After a resume, a queued trial may start after a higher one, and must then build on it.
         last = max((log.entries[index].order for index in self._changed_by.values()), default=0)
         order = self._orders.setdefault(number, max(number, last))
-        view = View(str(log.folder), log.size, order, lowest, self._also_read)
+        view = View(
+            number, attempt.index, str(log.folder), log.size, order, lowest, self._also_read
+        )
         self._starts[number] = _Start(view, len(log.entries))
         attempt.variables[VIEW] = msgspec.json.encode(view).decode()
         if self._environment:
