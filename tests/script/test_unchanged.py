@@ -41,10 +41,8 @@ def test_a_script_runs_as_main_and_goes_on_with_its_study_filled(lab, method):
     (lab.path / "data.txt").write_text("1\n2\n3\n")
     flags = ["--cpu-slots", 2, "--start-method", method]
     job = lab.cli("run", "app/train.py", *flags, "--", "--epochs", 5)
-    # Each fork reads the open file from the same position. A copy's position is a variable.
-    values = [1051.0] * 3 if method == "fork" else [1051.0, 1052.0, 1053.0]
     assert job.out.splitlines() == [
-        f"{values} {{'seen': True}} ['app/train.py', '--epochs', '5']",
+        "[1051.0, 1052.0, 1053.0] {'seen': True} ['app/train.py', '--epochs', '5']",
         "script's own hook",
     ]
     assert "n_jobs=2 gives way to the pool" in job.err

@@ -4,7 +4,7 @@ import math
 import os
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +14,13 @@ import msgspec
 
 from gpusched._engine.attempt import Attempt
 from gpusched._engine.protocols import Hook
-from gpusched._features.state import conflicts, environment, gpu_values, positions, results
-from gpusched._features.state.accesses import Path, Use, suspects, value_at
+from gpusched._features.state import (
+    conflicts,
+    environment,
+    forecast,
+    gpu_values,
+    results,
+)
 from gpusched._features.state.callbacks import CallbackWatch
 from gpusched._features.state.conflicts import EXCLUSIVE, Finding
 from gpusched._features.state.deltas import CannotCarry, cannot_carry, show_site
@@ -37,21 +42,15 @@ from gpusched._features.state.log import (
     private,
 )
 from gpusched._features.state.replay import Replay
-from gpusched._features.state.sentinels import Sentinels
 from gpusched._features.state.study_attrs import StudyAttrsHook
 from gpusched._model.assignment import RANK_SET_UP
 from gpusched._model.errors import RunFailed, one_line
 from gpusched._model.outcome import Outcome
 from gpusched._study.parts import Parts
 from gpusched._worker import environ
-from gpusched._worker.objects.kinds import ATTRIBUTE, Kind, is_of_library, kind_of
 
 if TYPE_CHECKING:
     from gpusched._api.search import Search
-
-_FIRST_TRIALS = 8  # by the end of which libraries have changed the objects that they change
-# The changes that trials may be expected to make, besides filling a certain variable.
-_AT_ANY_TIME, _BY_A_LIBRARY, _IN_EVERY_TRIAL = "at any time", "by a library", "in every trial"
 
 
 @contextmanager
@@ -71,31 +70,6 @@ def tracking_variables(search: "Search") -> Iterator[Callable[[Parts], Hook]]:
     yield make_hook
 
 
-def _expected_changes(variables: Variables) -> Iterator[str]:
-    """The changes that overlapping trials are likely to miss. A wrong guess costs only time."""
-    snapshot, accesses = variables.snapshot, variables.accesses
-    writes = [a for a in accesses.writes if not a.context.fill or a.use is Use.MUTATE]
-    added_to = {a.path for a in writes if a.use in (Use.ADD, Use.JOIN)}
-    resets = [a for a in writes if a.use is Use.ASSIGN and a.path in added_to]
-    likely = [*suspects(writes, accesses.reads), *resets]
-    if any(a.context.certain and not a.context.record for a in likely):
-        yield _IN_EVERY_TRIAL
-    if (
-        likely
-        or not Sentinels(snapshot, accesses, 0).are_complete
-        or any(positions.is_used_directly(file, accesses) for file in variables.files)
-        or any(environment.may_be_assigned_by(f, variables.sources) for f in variables.functions)
-    ):
-        yield _AT_ANY_TIME
-    for root, steps in (a.path for a in accesses.writes if a.context.fill):
-        owner = value_at(snapshot, Path(root, steps[:-1]))
-        is_named = steps and steps[-1][0] == ATTRIBUTE and id(owner) in snapshot.objects
-        yield snapshot.label_of(owner, steps[-1]) if is_named else _AT_ANY_TIME
-    held = {type(v) for v in snapshot.objects.values() if kind_of(v) is not Kind.BOOKKEEPING}
-    if any(map(is_of_library, held)):
-        yield _BY_A_LIBRARY
-
-
 @dataclass
 class _Start:
     """What an attempt began with, and what it has sent."""
@@ -104,6 +78,14 @@ class _Start:
     entries: int
     manifest: Manifest | None = None  # once its objective has ended
     recheck: Callable[[], None] | None = None  # set while it is valid, but not yet accepted
+
+
+@dataclass
+class _OpenTrial:
+    order: int  # where its changes go in the log
+    overtaken_by: int | None = None  # a later trial that has been accepted
+    is_seen_by_callbacks: bool = False
+    from_callbacks: Sequence[Accepted] = ()
 
 
 class VariablesHook(Hook):
@@ -116,19 +98,18 @@ class VariablesHook(Hook):
         self._replay, self._sweeper = Replay(variables.snapshot, self._log), Sweeper(self._log)
         self._starts: dict[int, _Start] = {}
         self._changed_by: dict[str, int] = {}  # for exclusive changes, the index of the last entry
-        self._orders: dict[int, int] = {}  # where each open trial's changes go in the log
+        self._open: dict[int, _OpenTrial] = {}
         self._unread: set[str] = set()  # variables with changes that trials have not loaded
         self._also_read: frozenset[str] = frozenset()
-        self._seen_by_callbacks: set[int] = set()
-        self._from_callbacks: dict[int, list[Accepted]] = {}
         self._needless: deque[tuple[int, str]] = deque()  # files, with the log's size then
         self._fail = parts.scheduler.fail
-        self._overtaken: dict[int, int] = {}  # open trials, each with a later one that is accepted
         self._environment: dict[str, str] = {}  # the digests of the variables that trials have set
         self._told = 0
-        for change in [*_expected_changes(variables), *[_AT_ANY_TIME] * callbacks.need_order]:
+        for change in forecast.expected_changes(variables):
             # An attempt that is bound to be discarded would only waste its GPU and litter files.
-            self._isolation.expect(change, alone=change == _IN_EVERY_TRIAL)
+            self._isolation.expect(change, alone=change == forecast.IN_EVERY_TRIAL)
+        if callbacks.need_order:
+            self._isolation.expect(forecast.AT_ANY_TIME)
 
     # ---- an attempt's start ----
 
@@ -141,7 +122,7 @@ class VariablesHook(Hook):
         lowest = min(self._isolation.open_trials)
         # After a resume, a queued trial may start after a higher one, and must then build on it.
         last = max((log.entries[index].order for index in self._changed_by.values()), default=0)
-        order = self._orders.setdefault(number, max(number, last))
+        order = self._open.setdefault(number, _OpenTrial(max(number, last))).order
         view = View(
             number, attempt.index, str(log.folder), log.size, order, lowest, self._also_read
         )
@@ -201,12 +182,12 @@ class VariablesHook(Hook):
         if (start := self._starts.get(number)) is None:
             return
         self._learn_from(start, exclusive)
-        if any(self._callbacks.may_see(each, number) for each in own):
-            self._seen_by_callbacks.add(number)
+        trial = self._open[number]
+        trial.is_seen_by_callbacks = any(self._callbacks.may_see(each, number) for each in own)
         if any(each.form in (Form.EXCLUSIVE, Form.ASSIGNED) for each in own):
-            isolation.expect(_AT_ANY_TIME)
+            isolation.expect(forecast.AT_ANY_TIME)
         is_ordered = exclusive or any(each.is_exact or each.form in COMPARED for each in own)
-        if is_ordered or isolation.keeps_order or number in self._seen_by_callbacks:
+        if is_ordered or isolation.keeps_order or trial.is_seen_by_callbacks:
             await isolation.turn(number)
         self._refuse_what_is_late(number, own)
 
@@ -249,10 +230,10 @@ class VariablesHook(Hook):
         """The study cannot take back the result of a trial that should have seen the change."""
         first = (d for d in own if d.form is not Form.FILLED or d.label not in self._changed_by)
         late = [each for each in first if each.form in (*EXCLUSIVE, Form.ASSIGNED)]
-        if late and number in self._overtaken:
+        if late and (later := self._open[number].overtaken_by) is not None:
             raise RunFailed(
                 f"Trial {number} was the first to change `{late[0].label}`"
-                f"{show_site(late[0].site)}, but trial {self._overtaken[number]} has been recorded "
+                f"{show_site(late[0].site)}, but trial {later} has been recorded "
                 "already without that change. Resume the run, and the trial runs again after the "
                 "others. To avoid this, make the object in the objective."
             )
@@ -282,19 +263,17 @@ class VariablesHook(Hook):
         number, own = attempt.number, self._manifest(attempt).deltas
         if start := self._starts.get(number):
             start.recheck = None
-        for earlier in self._orders:
-            if self._orders[earlier] < self._orders.get(number, 0):
-                self._overtaken[earlier] = number
+        order = self._open[number].order if number in self._open else number
+        for earlier in (each for each in self._open.values() if each.order < order):
+            earlier.overtaken_by = number
         if own:
             voids = conflicts.voids(number, own, self._unseen(attempt))
             assigned = (each for each in own if each.form is Form.ASSIGNED)
             voids |= {d.key for d in assigned if self._environment.get(d.label) == d.digest}
-            self._write(
-                Accepted(number, attempt.index, self._orders[number], own, tuple(sorted(voids)))
-            )
+            self._write(Accepted(number, attempt.index, order, own, tuple(sorted(voids))))
             self._disk_thread.submit(self._log.manifest(number, attempt.index).unlink)
         if not any(each.form in EXCLUSIVE for each in own):
-            self._isolation.settle(_IN_EVERY_TRIAL)
+            self._isolation.settle(forecast.IN_EVERY_TRIAL)
 
     def _write(self, entry: Accepted) -> None:
         self._log.write(entry)
@@ -319,7 +298,7 @@ class VariablesHook(Hook):
             if delta.form in EXCLUSIVE:
                 self._changed_by[delta.label] = len(self._log.entries) - 1
             if delta.form is Form.EXCLUSIVE:
-                self._isolation.expect(_AT_ANY_TIME)
+                self._isolation.expect(forecast.AT_ANY_TIME)
                 for number in self._starts.keys() - {entry.number}:
                     self._discard(number, Finding.STALE, delta)  # It began with an older value.
         for recheck in [*filter(None, (start.recheck for start in self._starts.values()))]:
@@ -327,29 +306,31 @@ class VariablesHook(Hook):
 
     # ---- its callbacks ----
 
+    async def before_tell(self, number: int, outcome: Outcome) -> None:
+        self._open.setdefault(number, _OpenTrial(number))  # It may never have had an attempt.
+
     @contextmanager
     def around_tell(self, number: int, outcome: Outcome) -> Iterator[None]:
         if not self._callbacks.is_needed:
             yield
             return
-        catch_up = number in self._seen_by_callbacks
+        trial = self._open[number]
+        catch_up = trial.is_seen_by_callbacks
         try:
             with self._callbacks.watching(number, self._replay, catch_up) as entries:
-                self._from_callbacks[number] = entries
+                trial.from_callbacks = entries
                 yield
         except CannotCarry as obstacle:
             raise RunFailed(str(obstacle)) from None
 
     def after_tell(self, number: int) -> None:
         self._starts.pop(number, None)
-        self._orders.pop(number, None)
-        self._overtaken.pop(number, None)
-        self._seen_by_callbacks.discard(number)
+        trial = self._open.pop(number)
         self._told += 1
-        if self._told == _FIRST_TRIALS:
-            self._isolation.settle(_BY_A_LIBRARY)
+        if self._told == forecast.FIRST_TRIALS:
+            self._isolation.settle(forecast.BY_A_LIBRARY)
         try:
-            for entry in self._from_callbacks.pop(number, ()):
+            for entry in trial.from_callbacks:
                 self._write(entry)
             self._drop_needless_files(self._isolation.open_trials - {number})
         except OSError as error:

@@ -131,10 +131,8 @@ class Judge:
         if all(_adds(change, each) for each in matches):
             added = _as_addition(change)
             return Verdict(added, Form.MERGED, is_shown, site) if added else verdict
-        is_assigned = all(
-            each.access.use in ASSIGNS and (change.step is None or each.relation is Relation.AT)
-            for each in matches
-        )
+        end = Relation.AT if change.step else Relation.BELOW
+        is_assigned = all(each.access.use in ASSIGNS and each.relation is end for each in matches)
         if not is_assigned or self._may_hide(change, matches):
             return verdict
         is_certain = change.step and any(each.access.is_certain for each in matches)

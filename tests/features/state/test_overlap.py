@@ -198,6 +198,11 @@ PARALLEL = {
         "q = archive['rows'][q] + len(source.readline()) + int(zipped.readline()) + len([*rewound])\nrewound.seek(0)",
         "source.read(9), zipped.read()",
     ),
+    "late_changes_by_one_trial": (
+        "found, recent = False, collections.deque(maxlen=2)",
+        "global found\nfound |= q == 5\nif q == 5:\n    recent.append(q)",
+        "found, recent",
+    ),
     "pruned_and_failed": (
         "before, after = [], []",
         "before.append(q)\nif q == 3: raise ValueError\nif q == 6: raise optuna.TrialPruned\n"
