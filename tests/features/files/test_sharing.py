@@ -398,21 +398,43 @@ def test_the_order_in_which_trials_come_to_a_path_does_not_matter(lab):
     compare(lab, source)
 
 
-def test_a_file_that_cannot_be_put_in_order_stops_the_run(lab):
-    source = """
-    def objective(trial):
-        if trial.number == 0:
-            until("told")
-        path = Path("rows-1")
-        path.write_text((path.read_text() if path.exists() else "") + str(trial.number))
-        return 0
+@pytest.mark.parametrize("forbidden", ["", "'ptrace'"])
+def test_a_file_that_cannot_be_put_in_order_stops_the_run(lab, forbidden):
+    source = f"""
+def objective(trial):
+    if trial.number == 0:
+        until("told")
+    path = Path("rows-1")
+    path.write_text((path.read_text() if path.exists() else "") + str(trial.number))
+    return 0
 
-    optuna.create_study().optimize(objective, 2, callbacks=[lambda *_: Path("told").touch()])
-    print("went on")
-    """
-    job = lab.run(source, *TWO, status=1)
+forbid({forbidden})
+optuna.create_study().optimize(objective, 2, callbacks=[lambda *_: Path("told").touch()])
+print("went on")
+"""
+    job = lab.run(HARNESS + source, *TWO, status=1)
     assert "Trials 0 and 1 both change rows-1" in job.err and not job.out
     assert (lab.path / "rows-1").read_text() == "1"
+
+
+@pytest.mark.slow
+def test_no_trial_starts_while_waiting_versions_would_fill_the_disk(lab):
+    source = """
+    from types import SimpleNamespace
+    shutil.disk_usage = lambda path: SimpleNamespace(total=100, used=85, free=15)
+
+    def objective(trial):
+        if trial.number < 2 and is_first_attempt():
+            Path("model").write_text("0"), time.sleep(600)
+        if trial.number == 0 and not PLAIN:
+            until(signs() / "began-2"), time.sleep(1)
+            assert not (signs() / "began-9").exists()
+        PLAIN or (signs() / f"began-{trial.number}").touch()
+        return Path("model").write_text(str(trial.number) * 10)
+
+    search(objective, 10)
+    """
+    compare(lab, source)
 
 
 def test_a_failure_is_final_unless_another_trial_was_changing_a_shared_path(lab):

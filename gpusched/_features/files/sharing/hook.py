@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -59,6 +60,7 @@ class SharedFiles(Hook):
         self._opened: dict[int, float] = {}  # when each open trial first began
         self._highest_accepted = -1
         self._completed = 0
+        self._free_space = 0  # beside the versions, when a trial last ended with some
         self._writers_of_roots, self._are_roots_only_read = 0, False
         self._overwritten_unseen: set[str] = set()
         self._found: set[str] = set()  # the private paths that an accepted trial began with
@@ -76,6 +78,11 @@ class SharedFiles(Hook):
         await self._clashes.resolve_all()
 
     # ---- an attempt's start ----
+
+    def holds_back_trials(self) -> bool:
+        """The versions that wait behind a slow trial may take half of the space that was free."""
+        waiting = (trial.size for trial in self._trials.values() if not trial.is_accepted)
+        return sum(waiting) > self._free_space
 
     async def before_attempt(self, attempt: Attempt) -> None:
         await self._clashes.until_quiet()
@@ -157,7 +164,11 @@ class SharedFiles(Hook):
 
     def _changes(self, trial: WatchedTrial) -> tuple[list[str], list[str]]:
         """The shared paths that it has changed, and the private ones."""
-        return self._races.changes(trial), trial.workspace.changes() if trial.workspace else []
+        private = trial.workspace.changes() if trial.workspace else []
+        if trial.workspace and private:
+            trial.size = trial.workspace.size(private)
+            self._free_space = shutil.disk_usage(trial.workspace.folder).free
+        return self._races.changes(trial), private
 
     async def _wait_for_earlier_trials(
         self, trial: WatchedTrial, shared: list[str], private: list[str]
@@ -260,7 +271,8 @@ class SharedFiles(Hook):
             self._are_roots_only_read |= self._writers_of_roots <= 1
         self._writers_of_roots += bool(changes)
         for other in [*self._trials.values()] if changes or found else ():
-            if not other.is_accepted:
+            can_wait = other.size and other.workspace and not other.workspace.depends_on_order
+            if not (other.is_accepted or can_wait):
                 await self._discard_if_outdated(other, at_its_turn=False)
 
     def _put_in_place(self, trial: WatchedTrial, workspace: Workspace, changes: list[str]) -> None:

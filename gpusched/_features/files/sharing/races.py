@@ -6,6 +6,7 @@ Reads of shared paths are not observed, so this goes by what trials write.
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -87,11 +88,11 @@ class Races:
         """A path that may explain its failure: another has changed it, and it may be shared."""
         found: Race | None = None
         writers = self._log.all_writers()
+        shapes = Counter(each for writer in writers for each in set(map(shape, [*writer.writes])))
         for other in filter(trial.overlaps, writers):
-            usual = {shape(path) for each in writers - {other} for path in [*each.writes]}
             for path in self.changes(other):
                 first = self._first_writers.get(shape(path), other.number)
-                is_usual = shape(path) in usual or first != other.number
+                is_usual = shapes[shape(path)] > 1 or first != other.number
                 if _has_number(path, other) or (is_usual and not other.writes[path].removes):
                     continue
                 if not os.path.isfile(path) or is_open_for_writing(path):

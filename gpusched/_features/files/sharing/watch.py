@@ -29,6 +29,7 @@ class WatchedTrial(Writer):
     backups: Path
     is_alone: bool  # it runs beside no other, on the real paths
     workspace: Workspace | None = None
+    size: int = 0  # of the versions that it has written, once it has ended
     is_blocked: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)  # ranks connect one each
 

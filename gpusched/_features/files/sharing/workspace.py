@@ -161,6 +161,9 @@ class Workspace:
                 found.append(path)
         return found
 
+    def size(self, changes: list[str]) -> int:
+        return sum(stamp[1] for path in changes if (stamp := trees.stamp(self.place(path))))
+
     def has_only_appended(self, path: str) -> bool:
         return self._effects.get(path) == {Effect.APPEND} and path not in self._replaced
 
