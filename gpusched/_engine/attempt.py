@@ -57,6 +57,7 @@ class Attempt:
         self.number, self.index, self.grant = number, index, grant
         self.provisional = False  # a hook sets it, and its result counts only once it is accepted
         self.records: set[str] = set()  # the records that it has set, known once it has ended
+        self.lost_records: set[str] = set()  # of those, the ones that an earlier trial has beaten
         self.variables: dict[str, str] = {}  # what hooks add to its environment
         self.watchers: list[Callable[[], Any]] = []  # tasks that run while its tree lives
         self.process: Process | None = None

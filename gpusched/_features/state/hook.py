@@ -194,6 +194,7 @@ class VariablesHook(Hook):
         def check() -> None:
             unseen = self._unseen(attempt)
             void = conflicts.voids(number, own, unseen)
+            attempt.lost_records = {d.record[0] for d in own if d.record and d.key in void}
             if found := conflicts.disagreement(own, unseen, attempt.read_results):
                 self._discard(number, *found)
             elif lost := [each.label for each in own if each.is_exact and each.key in void]:

@@ -188,6 +188,16 @@ def test_a_file_that_goes_with_a_record_is_the_record_holders(lab):
         together(trial, "saved")
         return loss
 
+    def the_first_without_asking(trial):
+        loss = [1, 2, 3][trial.number]
+        saves = not trial.number or loss < min(t.value or 99 for t in trial.study.trials)
+        together(trial)
+        if saves:
+            Path("best.pt").write_text(str(loss))
+        if trial.number == 0 and not PLAIN:
+            time.sleep(0.5)  # so that the others are likely to ask before it has a result
+        return loss
+
     def with_a_callback(trial):
         together(trial)
         Path("last.pt").write_text(str(VALUES[trial.number]))
@@ -202,6 +212,7 @@ def test_a_file_that_goes_with_a_record_is_the_record_holders(lab):
 
     search(keep_best)
     search(by_the_studys_best, 3)
+    search(the_first_without_asking, 3)
     search(with_a_callback, 3, callbacks=[copy_if_best])
     """
     for case, said in compare(lab, source).items():

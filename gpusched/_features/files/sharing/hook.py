@@ -158,7 +158,8 @@ class SharedFiles(Hook):
         await self._wait_for_earlier_trials(trial, shared, private)
         await self._clashes.until_resolved(trial)
         await self._discard_if_outdated(trial, at_its_turn=True)
-        if paths := self._records.in_doubt(trial, started, [*shared, *private], set(private)):
+        lost, written = attempt.lost_records, [*shared, *private]
+        if paths := self._records.in_doubt(trial, started, lost, written, set(private)):
             name = self._shown(paths[0])
             self._isolation.discard(number, f"it may have written {name} for an old record")
 

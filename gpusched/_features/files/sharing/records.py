@@ -6,7 +6,8 @@ the records are", and "it is written when this record is broken". Evidence remov
 """
 
 import time
-from collections.abc import Iterable, Mapping, Set
+from collections import Counter
+from collections.abc import Mapping, Set
 
 from gpusched._features.files.sharing.writes import Writer, shape
 
@@ -29,7 +30,7 @@ class Records:
         return {_BEST_VALUE} if is_best else set()
 
     def in_doubt(
-        self, trial: Writer, started: float, paths: Iterable[str], private: Set[str]
+        self, trial: Writer, started: float, lost: Set[str], paths: list[str], private: Set[str]
     ) -> list[str]:
         """The paths that plain Python may not have written. A second run will show."""
         stale = {
@@ -38,19 +39,22 @@ class Records:
             if at > started and number < trial.number
             for name in records & trial.records
         }
+        lost, shapes = stale & {*lost, _BEST_VALUE}, Counter(map(shape, paths))
 
         def is_in_doubt(path: str) -> bool:
+            # Of several files such as best-epoch-3, a trial that wins may have written too many.
+            records = stale if shapes[shape(path)] > 1 else lost
             if path not in self._rules:
-                return bool(stale & self._in_common.get(shape(path), stale))
-            rules = self._rules_with(path, trial)
-            return bool(rules & stale) and (len(rules) > 1 or path not in private)
+                return bool(records & self._in_common.get(shape(path), records))
+            rules = self._rules_with(path, trial.records)
+            return bool(rules & records) and (len(rules) > 1 or path not in private)
 
-        if found := [*filter(is_in_doubt, paths if stale else ())]:
+        if found := [*filter(is_in_doubt, paths)]:
             self._run_again[trial.number] = found, trial.records
         return found
 
-    def _rules_with(self, path: str, trial: Writer) -> set[str]:
-        possible = {ALWAYS, *trial.records}
+    def _rules_with(self, path: str, records: Set[str]) -> set[str]:
+        possible = {ALWAYS, *records}
         return self._rules.get(path, possible) & possible
 
     def accept(self, trial: Writer, loss: float | None, paths: Set[str]) -> None:
@@ -59,13 +63,12 @@ class Records:
         records = trial.records
         if loss is not None and not (self._best and self._best[-1][1:] < (loss, number)):
             self._best.append((now, loss, number))
-            records |= {_BEST_VALUE}
+            records |= {_BEST_VALUE}  # the first trial may save without asking for results
         if records:
             self._assigned.append((now, number, records))
         for path in paths:
-            self._rules[path] = self._rules_with(path, trial)
-            common = self._in_common.get(shape(path), trial.records)
-            self._in_common[shape(path)] = common & trial.records
+            self._rules[path] = self._rules_with(path, records)
+            self._in_common[shape(path)] = self._in_common.get(shape(path), records) & records
         written, assigned = self._run_again.pop(number, ([], frozenset()))
         for path in set(written) - paths if trial.is_complete else ():
             self._rules[path] = self._rules.get(path, {*assigned}) & (assigned - trial.records)
@@ -74,5 +77,5 @@ class Records:
         """Whether the file goes with a record that an earlier trial holds."""
         if self._best:
             holders = {**holders, _BEST_VALUE: self._best[-1][2]}
-        rules = self._rules_with(path, trial)
+        rules = self._rules_with(path, trial.records)
         return {holders.get(rule, trial.number) < trial.number for rule in rules} == {True}
