@@ -146,6 +146,29 @@ def test_a_framework_that_only_trials_import_stays_out_of_the_scheduler(lab):
 
 
 @needs("torch")
+def test_compiled_functions_and_a_started_loader_reach_a_new_interpreter(lab):
+    source = """
+    import torch
+    loader = torch.utils.data.DataLoader(torch.ones(4), num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    model = torch.compile(torch.nn.Identity(), backend="eager")
+
+    @torch.compile(backend="eager")
+    def double(row):
+        return 2 * row if torch.compiler.is_compiling() else row
+
+    @torch.compiler.disable
+    def total(rows):
+        return sum(rows)
+
+    def objective(trial):
+        return total([double(model(row)) for row in loader])
+    """
+    assert "start method: forkserver" in lab.run(source, "--cpu-slots", 2, "--trials", 2).err
+    assert [trial.value for trial in lab.study().trials] == [8, 8]
+
+
+@needs("torch")
 def test_overlapping_trials_each_open_a_process_group(lab):
     source = """
     import torch.distributed as dist
