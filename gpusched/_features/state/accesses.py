@@ -1,6 +1,7 @@
 """The places where the user's code mentions a variable, and which of them concern a change."""
 
 import enum
+import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -154,6 +155,11 @@ class Accesses:
                     steps = access.path.steps
                     matches.append(Match(access, found[0], steps[: found[1]], steps[found[1] :]))
         return matches
+
+    def is_importable(self, owner: Any) -> bool:
+        """Whether a module other than the script holds it."""
+        roots = (self._snapshot.objects[root] for root, _ in self._routes(owner, None))
+        return any(kinds.is_module(each) and each is not sys.modules["__main__"] for each in roots)
 
     def _routes(self, owner: Any, step: Step | None) -> Iterator[tuple[int, Route]]:
         """Each object that holds the place, directly or not, with a way down from it."""

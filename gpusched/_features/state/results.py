@@ -12,7 +12,7 @@ from typing import Any
 
 import optuna
 
-from gpusched._features.state import gaps, gpu_values
+from gpusched._features.state import environment, gaps, gpu_values
 from gpusched._features.state.accesses import Use
 from gpusched._features.state.deltas import CannotCarry
 from gpusched._features.state.extension import Variables
@@ -189,6 +189,8 @@ def close_gaps(snapshot: Snapshot, folder: RunFolder, run: RunSummary) -> None:
 def is_used_by_script(label: str, variables: Variables) -> bool:
     """Whether the user's code reads the name anywhere but in the functions that trials run."""
     name, sources = label.partition("[")[0].rpartition(".")[2], variables.sources
+    if label.startswith(environment.LABEL):
+        name = ast.literal_eval(label.removeprefix(environment.LABEL))[0]
     for file in users_files():
         codes = [f.__code__ for f in variables.functions if f.__code__.co_filename == file]
         functions = filter(None, map(sources.function_of, codes))
@@ -196,6 +198,11 @@ def is_used_by_script(label: str, variables: Variables) -> bool:
         for node in ast.walk(sources.tree_of(file)):
             match node:
                 case ast.Name(used, ast.Load()) | ast.Attribute(_, used, ast.Load()):
-                    if used == name and node.lineno not in inside:
-                        return True
+                    is_use = used == name
+                case ast.Constant(str(used)):
+                    is_use = used == name and label.startswith(environment.LABEL)
+                case _:
+                    continue
+            if is_use and node.lineno not in inside:
+                return True
     return False

@@ -3,8 +3,11 @@
 A place that trials only assign, and never read, holds a sentinel while the trial runs.
 """
 
+import dis
 import enum
+import sys
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy
@@ -20,7 +23,7 @@ from gpusched._features.state.accesses import (
 )
 from gpusched._features.state.changes import Change, Op
 from gpusched._worker.objects import kinds
-from gpusched._worker.objects.kinds import ITEM, MISSING, Contents, Kind, Step
+from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM, MISSING, Contents, Kind, Step
 from gpusched._worker.objects.snapshot import Snapshot
 
 _MOST_ITEMS = 1000  # of a dict or list
@@ -42,14 +45,30 @@ class Sentinels:
             if old is MISSING or (step and any(each.access.is_certain for each in matches)):
                 continue
             end = Relation.AT if step else Relation.BELOW
-            if all(each.access.use in ASSIGNS and each.relation is end for each in matches):
+            is_unread = all(each.access.use in ASSIGNS and each.relation is end for each in matches)
+            sets_cells = step or all(m.rest and m.rest[-1][0] != ATTRIBUTE for m in matches)
+            if (
+                is_unread
+                and sets_cells
+                and not (accesses.is_importable(owner) and self._imports_more)
+            ):
                 self.places[id(owner), step] = old
             else:
                 self.are_complete = False
 
+    @cached_property
+    def _imports_more(self) -> bool:
+        """Whether a trial may load a module, whose reads are not among the accesses."""
+        steps = (step for each in self._snapshot.functions for step in dis.get_instructions(each))
+        return any(s.opname == "IMPORT_NAME" and s.argval not in sys.modules for s in steps)
+
     def _at(self, path: Path) -> list[tuple[Any, Step | None]]:
         """The places that an assignment to the path may reach."""
-        owner = value_at(self._snapshot, Path(path.root, path.steps[:-1]))
+        holders = (Path(path.root, path.steps[:count]) for count in range(len(path.steps)))
+        owner: Any = MISSING
+        for owner in (value_at(self._snapshot, each) for each in holders):
+            if id(owner) in self._snapshot.arrays:  # The other steps lead to a view of it.
+                break
         if id(owner) in self._snapshot.arrays:
             if self._can_fill(owner):
                 return [(owner, None)]

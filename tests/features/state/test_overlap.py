@@ -162,9 +162,9 @@ PARALLEL = {
         "error, rate, level, status",
     ),
     "old_value_assigned_to_a_cell": (
-        "grid = np.zeros((2, 2))",
-        "grid[q % 2, q // 6] = q != 4",
-        "grid.tolist()",
+        "grid, cube = np.zeros((2, 2)), np.zeros((2, 2, 2))",
+        "grid[q % 2, q // 6] = cube.reshape(2, 4)[q % 2][q // 6] = q != 4",
+        "grid.tolist(), cube.tolist()",
     ),
     "old_value_assigned_in_a_record": (
         "best, note = float('inf'), None",

@@ -388,6 +388,7 @@ def test_a_notebooks_cells_count_and_keep_their_best(lab):
     assert "got 2 1 True" in program.out
 
 
+@pytest.mark.slow
 def test_the_environment_keeps_what_is_the_scripts_and_stores_it_privately(lab):
     source = "import os\nos.environ['NAMED'] = os.environ['LIBRARYS_OWN'] = 'on'"
     site = lab.write(source, "site-packages/library.py", prelude="").parent
@@ -412,6 +413,7 @@ def test_the_environment_keeps_what_is_the_scripts_and_stores_it_privately(lab):
     assert stored and not any(path.stat().st_mode & 0o44 for path in stored)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", [None, "sqlite:///study.db"])
 def test_trials_that_read_and_set_the_studys_attributes_take_turns(lab, storage):
     run = lab.run(
@@ -434,6 +436,7 @@ def test_trials_that_read_and_set_the_studys_attributes_take_turns(lab, storage)
     assert run.err.count("one at a time") == 1
 
 
+@pytest.mark.slow
 def test_a_change_that_a_recorded_trial_has_missed_stops_the_run_until_it_is_resumed(lab):
     source = """
     import heapq
@@ -455,6 +458,7 @@ def test_a_change_that_a_recorded_trial_has_missed_stops_the_run_until_it_is_res
     assert lab.cli("resume").out.strip() == "[7] [None, 0.0, 1.0]"
 
 
+@pytest.mark.slow
 def test_a_cached_function_that_changes_a_variable_stops_the_run(lab):
     source = """
     import functools
@@ -469,3 +473,23 @@ def test_a_cached_function_that_changes_a_variable_stops_the_run(lab):
     """
     run = lab.run(source, "--cpu-slots", 1, status=1)
     assert run.out == "" and "`loads` (study.py, line 21)" in run.err and "`load`" in run.err
+
+
+@pytest.mark.slow
+def test_a_module_that_only_trials_import_reads_what_earlier_trials_assigned(lab):
+    lab.write("momentum = 0.0", "config.py", prelude="")
+    lab.write("import config\ndef run():\n    return config.momentum", "train.py", prelude="")
+    source = """
+    import config
+
+    def objective(trial):
+        if trial.number == 1:
+            config.momentum = 0.9
+        import train
+        return train.run()
+
+    study = optuna.create_study()
+    study.optimize(objective, 3)
+    print([trial.value for trial in study.trials])
+    """
+    assert lab.run(source, "--cpu-slots", 3).out.strip() == "[0.0, 0.9, 0.9]"
