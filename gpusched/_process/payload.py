@@ -30,11 +30,12 @@ from gpusched._process.module_variables import (
     modules_named_by,
     names_in_module,
 )
+from gpusched._process.rebuilding import compiled_anew, rebuilt
 from gpusched._worker import frameworks, remote
 from gpusched._worker.annotations import settle_annotations
 from gpusched._worker.modules import is_library, is_own
 from gpusched._worker.objective import Work
-from gpusched._worker.objects.kinds import Kind, derives_from, is_module, kind_of
+from gpusched._worker.objects.kinds import Kind, is_module, kind_of
 from gpusched._worker.objects.snapshot import Snapshot, words_in
 from gpusched._worker.process_tree import anonymous_file
 from gpusched._worker.seeds import generators_of, note_generators
@@ -43,8 +44,6 @@ from gpusched._worker.start import library_settings, payload
 # Their settings are sent one by one, wherever they are installed.
 _FRAMEWORKS = {"optuna", "numpy", "torch", "tensorflow", "keras", "jax", "absl", "hydra"}
 _LARGE = 2**16
-_DYNAMO = "torch._dynamo.eval_frame"
-_CLOSED_WRITER = {"file_writer": None, "all_writers": None, "purge_step": None}
 # What modules import by name, and a pickle cannot rebuild.
 _ONE_OF_A_KIND = [(sys, "version_info"), (sys, "float_info"), (sys, "flags"), (os, "environ")]
 
@@ -128,16 +127,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.names |= (names := set(words_in(value)))
             self.modules.update(dict.fromkeys(modules_named_by(names)))
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name
-        elif derives_from(type(value), r"(torch|tensorboardX)\..*\.SummaryWriter$"):
-            # It opens an event file of its own when it is next used.
-            return object.__new__, (type(value),), vars(value) | _CLOSED_WRITER
-        elif derives_from(type(value), r"torch\.utils\.data\.dataloader\.DataLoader$"):
-            # Its persistent workers are the script's. It starts its own when it is next used.
-            return object.__new__, (type(value),), vars(value) | {"_iterator": None}
-        elif reduced := self._shareable(value):
+        elif reduced := rebuilt(value) or self._shareable(value):
             return reduced
         reduced = super().reducer_override(value)
-        return reduced if reduced is NotImplemented else _compiled_anew(value) or reduced
+        return reduced if reduced is NotImplemented else compiled_anew(value) or reduced
 
     def _shareable(self, value: Any) -> Any:
         """Arrays that pickle would copy into every trial, or part from those with their memory."""
@@ -166,15 +159,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             start = self._arrays.seek(-self._arrays.tell() % mmap.PAGESIZE, os.SEEK_CUR)
             self.buffers.append((start, start + self._arrays.write(buffer.raw())))
         return False
-
-
-def _compiled_anew(value: object) -> Any:
-    """Reduces a function from `torch.compile` to that call, as PyTorch does with a model."""
-    if isinstance(value, FunctionType) and value.__globals__.get("__name__") == _DYNAMO:
-        cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
-        if "self" in cells and (plain := vars(value).get("_torchdynamo_orig_callable")):
-            return cells["self"].cell_contents, (plain,)
-    return None
 
 
 def read_settings() -> NamedSteps:

@@ -120,6 +120,28 @@ def test_an_unpicklable_capture_is_named_once_before_any_trial(lab):
     assert not (lab.path / "gpusched-runs").exists()
 
 
+def test_the_scripts_cached_functions_arrive_unless_they_hold_results(lab):
+    source = """
+    import functools
+
+    @functools.lru_cache(maxsize=9)
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    class Data:
+        @functools.cached_property
+        def size(self):
+            return fibonacci(10)
+
+    def objective(trial):
+        return Data().size + 100 * fibonacci.cache_info().maxsize
+    """
+    options = "--cpu-slots", 1, "--trials", 1, "--start-method", "forkserver"
+    lab.run(source, *options)
+    assert lab.study().best_value == 955
+    assert "fibonacci.cache_clear()" in lab.run(source + "fibonacci(2)", *options, status=2).err
+
+
 def test_what_an_own_module_cannot_send_stops_the_run_only_if_it_has_changed(lab):
     lab.write("import threading\nSTATE, SIZE = {'lock': threading.Lock()}, 1", "cfg.py", prelude="")
     source = "import cfg\ncfg.SIZE = 4\ndef objective(trial):\n    return cfg.SIZE + len(cfg.STATE)"

@@ -13,7 +13,7 @@ import struct
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -77,6 +77,10 @@ def assign(module: str, path: tuple[str, ...], value: object) -> None:
         owner = getattr(owner, name, None)
     if owner is not None:
         setattr(owner, path[-1], value)
+
+
+def with_cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
 
 
 def array_view(base: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
