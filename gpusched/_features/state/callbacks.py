@@ -8,17 +8,17 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from gpusched._features.state import changes, environment, gpu_values
-from gpusched._features.state.accesses import Path, Relation, Use, suspects, value_at
 from gpusched._features.state.arrays import ArrayWatch
 from gpusched._features.state.changes import Change, Op
 from gpusched._features.state.deltas import CannotCarry, DeltaWriter
-from gpusched._features.state.expressions import NOTHING
 from gpusched._features.state.extension import Variables
 from gpusched._features.state.log import Accepted, Delta, Form
-from gpusched._features.state.reader import read_accesses
 from gpusched._features.state.replay import Replay
 from gpusched._features.state.rules import Verdict
-from gpusched._features.state.scope import TRIAL
+from gpusched._features.state.source.accesses import Path, Relation, Use, suspects, value_at
+from gpusched._features.state.source.expressions import NOTHING
+from gpusched._features.state.source.reader import read_accesses
+from gpusched._features.state.source.scope import TRIAL
 from gpusched._worker.objects import kinds
 from gpusched._worker.objects.snapshot import words_in
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from gpusched._features.state import changes
-from gpusched._features.state.accesses import value_at
 from gpusched._features.state.changes import Change, Op
 from gpusched._features.state.log import COMPARED, Delta, Form, private
 from gpusched._features.state.pickling import LeftBehind, Pickler
 from gpusched._features.state.rules import Verdict
+from gpusched._features.state.source.accesses import value_at
 from gpusched._model.errors import one_line
 from gpusched._model.text import describe, known_secrets, shorten
 from gpusched._worker.objects import kinds

@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterator
 from types import FrameType, FunctionType
 
-from gpusched._features.state import syntax
 from gpusched._features.state.changes import Change, Op
 from gpusched._features.state.log import Form
 from gpusched._features.state.rules import Verdict
+from gpusched._features.state.source import syntax
 from gpusched._worker import environ
 from gpusched._worker.objects.kinds import ITEM, MISSING
 from gpusched._worker.objects.snapshot import words_in

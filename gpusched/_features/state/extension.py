@@ -15,17 +15,17 @@ import msgspec
 import optuna
 
 from gpusched._features.state import changes, gpu_values, positions
-from gpusched._features.state.accesses import READS, Accesses
 from gpusched._features.state.arrays import ArrayWatch
 from gpusched._features.state.changes import Op
 from gpusched._features.state.deltas import CannotCarry, DeltaWriter
 from gpusched._features.state.environment import EnvironmentWatch
 from gpusched._features.state.log import Accepted, ChangeLog, Delta, Manifest, private
-from gpusched._features.state.reader import read_accesses
 from gpusched._features.state.replay import Replay
 from gpusched._features.state.rules import Judge, Stack, Verdict
-from gpusched._features.state.scope import TRIAL
 from gpusched._features.state.sentinels import Sentinels
+from gpusched._features.state.source.accesses import READS, Accesses
+from gpusched._features.state.source.reader import read_accesses
+from gpusched._features.state.source.scope import TRIAL
 from gpusched._model.assignment import FOLLOWER
 from gpusched._worker.modules import is_library_file
 from gpusched._worker.objects.kinds import is_users_function

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from gpusched._features.state import environment, positions
-from gpusched._features.state.accesses import Path, Use, suspects, value_at
 from gpusched._features.state.extension import Variables
 from gpusched._features.state.sentinels import Sentinels
+from gpusched._features.state.source.accesses import Path, Use, suspects, value_at
 from gpusched._worker.objects.kinds import ATTRIBUTE, Kind, is_of_library, kind_of
 
 AT_ANY_TIME, BY_A_LIBRARY, IN_EVERY_TRIAL = "at any time", "by a library", "in every trial"

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from gpusched._features.state.syntax import text
+from gpusched._features.state.source.syntax import text
 from gpusched._worker.objects.sources import Sources
 
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from gpusched._features.state.accesses import Accesses, Relation
 from gpusched._features.state.changes import Change, Op
 from gpusched._features.state.deltas import CannotCarry
 from gpusched._features.state.log import Form
 from gpusched._features.state.rules import Verdict
+from gpusched._features.state.source.accesses import Accesses, Relation
 from gpusched._worker.objects import kinds
 from gpusched._worker.objects.snapshot import Snapshot
 

@@ -13,11 +13,11 @@ from typing import Any
 import optuna
 
 from gpusched._features.state import environment, gaps, gpu_values
-from gpusched._features.state.accesses import Use
 from gpusched._features.state.deltas import CannotCarry
 from gpusched._features.state.extension import Variables
 from gpusched._features.state.log import Accepted, ChangeLog, Delta
 from gpusched._features.state.replay import Replay
+from gpusched._features.state.source.accesses import Use
 from gpusched._model.errors import SetupError
 from gpusched._record.folder import RunFolder
 from gpusched._record.summary import RunSummary

@@ -11,7 +11,9 @@ from types import CodeType
 from typing import Any
 
 from gpusched._features.state import changes
-from gpusched._features.state.accesses import (
+from gpusched._features.state.changes import Change, Op
+from gpusched._features.state.log import Form
+from gpusched._features.state.source.accesses import (
     ANY,
     ASSIGNS,
     OWN,
@@ -28,8 +30,6 @@ from gpusched._features.state.accesses import (
     is_config,
     value_at,
 )
-from gpusched._features.state.changes import Change, Op
-from gpusched._features.state.log import Form
 from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM, MISSING
 from gpusched._worker.objects.snapshot import Snapshot
 

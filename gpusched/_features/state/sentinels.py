@@ -13,7 +13,8 @@ from typing import Any
 import numpy
 
 from gpusched._features.state import arrays
-from gpusched._features.state.accesses import (
+from gpusched._features.state.changes import Change, Op
+from gpusched._features.state.source.accesses import (
     ASSIGNS,
     Accesses,
     Path,
@@ -21,7 +22,6 @@ from gpusched._features.state.accesses import (
     is_config,
     value_at,
 )
-from gpusched._features.state.changes import Change, Op
 from gpusched._worker.objects import kinds
 from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM, MISSING, Contents, Kind, Step
 from gpusched._worker.objects.snapshot import Snapshot

@@ -11,8 +11,8 @@ from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
 
-from gpusched._features.state import syntax
-from gpusched._features.state.accesses import (
+from gpusched._features.state.source import syntax
+from gpusched._features.state.source.accesses import (
     ANY,
     Accesses,
     Context,
@@ -21,9 +21,9 @@ from gpusched._features.state.accesses import (
     Record,
     Use,
 )
-from gpusched._features.state.expressions import NOTHING, ExpressionReader
-from gpusched._features.state.scope import Paths, Scope
-from gpusched._features.state.syntax import text
+from gpusched._features.state.source.expressions import NOTHING, ExpressionReader
+from gpusched._features.state.source.scope import Paths, Scope
+from gpusched._features.state.source.syntax import text
 from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM
 from gpusched._worker.objects.snapshot import Snapshot
 from gpusched._worker.objects.sources import Function, Sources

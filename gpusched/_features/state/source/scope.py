@@ -10,8 +10,8 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-from gpusched._features.state import syntax
-from gpusched._features.state.accesses import ANY, EVERY, OWN, Fill, Path
+from gpusched._features.state.source import syntax
+from gpusched._features.state.source.accesses import ANY, EVERY, OWN, Fill, Path
 from gpusched._worker.objects import kinds
 from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM, Step
 from gpusched._worker.objects.snapshot import ANY_VARIABLE, Snapshot, words_in

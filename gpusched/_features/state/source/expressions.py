@@ -12,8 +12,8 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from gpusched._features.state import syntax
-from gpusched._features.state.accesses import (
+from gpusched._features.state.source import syntax
+from gpusched._features.state.source.accesses import (
     ANY,
     EVERY,
     Access,
@@ -22,8 +22,8 @@ from gpusched._features.state.accesses import (
     Use,
     value_at,
 )
-from gpusched._features.state.scope import Paths, Scope
-from gpusched._features.state.syntax import text
+from gpusched._features.state.source.scope import Paths, Scope
+from gpusched._features.state.source.syntax import text
 from gpusched._worker.objects import kinds
 from gpusched._worker.objects.kinds import ATTRIBUTE, ITEM, MISSING, Kind, Step
 from gpusched._worker.objects.snapshot import Snapshot

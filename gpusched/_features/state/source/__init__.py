@@ -1,0 +1,1 @@
+"""Reads the source of the functions that trials run, to learn how they use each variable."""
