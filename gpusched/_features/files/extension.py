@@ -5,15 +5,17 @@ import os
 import pickle
 import socket
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
+from gpusched._features.files import lookups
 from gpusched._features.files.redirection import PathMap
 from gpusched._tracing import attaching
 from gpusched._tracing.calls import place_of
 from gpusched._tracing.seccomp import install_listener
 from gpusched._tracing.syscalls import Effect
 from gpusched._tracing.views import Use, is_within
+from gpusched._worker import patches
 
 VERSIONS = "GPUSCHED_PRIVATE"  # as JSON, the place of each path that --private names
 OBSERVER = "GPUSCHED_OBSERVER"  # as JSON, the arguments of a Reporter
@@ -33,7 +35,8 @@ class IsolateFiles:
             reporter.observe_writes(logs)
         elif places := places | (reporter.places if reporter else {}):
             attaching.redirect(PathMap(places, reporter), logs=logs)
-        yield
+        with reporter.reporting_lookups() if reporter else nullcontext():
+            yield
 
 
 class Reporter:
@@ -57,6 +60,19 @@ class Reporter:
         else:
             self._connect([listener]).close()
             os.close(listener)
+
+    @contextmanager
+    def reporting_lookups(self) -> Iterator[None]:
+        patches.enable_here("lookups")
+        try:
+            yield
+        except FileNotFoundError as error:
+            lookups.note(error.filename)
+            raise
+        finally:
+            for path in lookups.noted():
+                if not any(is_within(path, private) for private in self.places):
+                    self._report([Use(path, Effect.LOOK, os.getpid())])
 
     def __call__(self, uses: list[Use]) -> None:
         """Called in the tracer's process, before each system call that uses a path."""

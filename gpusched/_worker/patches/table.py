@@ -21,6 +21,8 @@ PATCHES = {
         "omegaconf": "_worker.sources:check_loaded_configs",
         "torch.distributed": "_worker.patches.torch_store:listen_on_loopback",
     },
+    # A trial that runs beside others.
+    "lookups": {AT_START: "_features.files.lookups:watch"},
     # Every Python that a trial starts.
     "child": {AT_START: "_worker.sources:check_own_command"},
     # The children of a trial whose study is made by a script, which they may run again.

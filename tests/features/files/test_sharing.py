@@ -121,6 +121,39 @@ def test_each_trial_reads_back_its_own_file_and_the_last_ones_stays(lab, method)
 
 
 @pytest.mark.slow
+def test_a_trial_that_starts_from_an_earlier_ones_file_gets_it(lab):
+    source = """
+    def going_on(trial, start):
+        together(trial)
+        Path(f"model-{trial.number}").write_text(str(start + 1))
+        return start + 1
+
+    def if_it_exists(trial):
+        last = Path(f"model-{trial.number - 1}")
+        return going_on(trial, int(last.read_text()) if os.path.exists(last) else 0)
+
+    def over_an_old_run(trial):
+        return if_it_exists(trial)
+
+    def without_asking(trial):
+        try:
+            start = trial.number and int(Path(f"model-{trial.number - 1}").read_text())
+        finally:
+            together(trial, "read")
+        Path(f"model-{trial.number}").write_text(str(start + 1))
+        return start + 1
+
+    def only_its_own(trial):
+        return going_on(trial, os.path.exists(f"model-{trial.number}") + os.path.exists("model-99"))
+
+    search(if_it_exists), search(over_an_old_run, before="echo 9 | tee model-0 model-1 >model-2")
+    search(without_asking), search(only_its_own)
+    """
+    said = compare(lab, source)
+    assert [case for case in said if SERIAL not in said[case]] == ["only_its_own"]
+
+
+@pytest.mark.slow
 def test_any_way_of_writing_one_path_stays_parallel(lab):
     source = """
     def by_other_programs(trial):

@@ -136,6 +136,7 @@ class SharedFiles(Hook):
             has_records = bool(attempt.records) or attempt.read_results
             attempt.provisional |= has_records or self._races.evidence_needed(trial, shared) != 0
         attempt.provisional |= trial.workspace is not None
+        attempt.provisional |= may_wait and bool(self._races.may_build_on(trial, False))
 
     async def validate(self, attempt: Attempt, outcome: Outcome) -> None:
         if (trial := self._trials.get(attempt.number)) is None or trial.is_alone:
@@ -150,6 +151,7 @@ class SharedFiles(Hook):
         if outcome.cause not in _ENDED_BY_ITSELF:
             return
         await self._discard_if_it_lost_a_race(trial, has_failed=outcome.cause is not None)
+        await self._discard_if_it_builds_on_another(trial, has_failed=outcome.cause is not None)
         trial.is_complete = outcome.state == "COMPLETE"
         if not (trial.writes or trial.workspace):
             return
@@ -209,6 +211,20 @@ class SharedFiles(Hook):
             await self._isolation.wait(number, lambda: not making.is_running)
         self._isolation.discard(number, f"another trial was changing {self._shown(path)}")
         await anyio.lowlevel.checkpoint()  # which ends the validation
+
+    async def _discard_if_it_builds_on_another(self, trial: WatchedTrial, has_failed: bool) -> None:
+        if not trial.looked_up:
+            return
+        if paths := await self._disk_thread.call(self._races.may_build_on, trial, has_failed):
+            await self._isolation.turn(trial.number)
+        if path := next(filter(partial(self._races.is_written_earlier, trial), paths), None):
+            self._isolation.serialize(
+                f"Trial {trial.number} looks for {self._shown(path)}, which an earlier trial "
+                "writes. Trials now run one at a time. To run them side by side, let none use "
+                "another's files."
+            )
+            self._isolation.discard(trial.number, f"it needs {self._shown(path)}")
+            await anyio.lowlevel.checkpoint()  # which ends the validation
 
     def _loss(self, outcome: Outcome) -> float | None:
         if not outcome.values or len(outcome.values) > 1:

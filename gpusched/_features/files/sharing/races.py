@@ -1,6 +1,6 @@
 """Finds the trials that may have met a file at another moment than under plain Python.
 
-Reads of shared paths are not observed, so this goes by what trials write.
+Few reads of shared paths are observed, so this goes mostly by what trials write.
 """
 
 import os
@@ -11,9 +11,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from gpusched._features.files import trees
+from gpusched._features.files.lookups import shape
 from gpusched._features.files.sharing.appends import Appends, is_open_for_writing
 from gpusched._features.files.sharing.roots import numbered_part
-from gpusched._features.files.sharing.writes import Write, WriteLog, Writer, is_lock_file, shape
+from gpusched._features.files.sharing.writes import Write, WriteLog, Writer, is_lock_file
 from gpusched._tracing.syscalls import Effect
 
 _MOMENT_NS = 50_000_000  # a file that is written faster is unlikely to be met half done
@@ -83,6 +84,17 @@ class Races:
                         yield path, None
                 elif _was_read_half_written(trial, path, write, other):
                     yield path, other if is_open_for_writing(path) else None
+
+    def may_build_on(self, trial: Writer, has_failed: bool) -> list[str]:
+        """The paths that it has asked about, and that may be an earlier trial's."""
+        own = set(map(shape, self.changes(trial))) if trial.looked_up else set()
+        others = trial.looked_up.difference([*trial.writes])
+        return sorted(path for path in others if has_failed or shape(path) in own)
+
+    def is_written_earlier(self, trial: Writer, path: str) -> bool:
+        """Whether an earlier trial had yet to finish with the path when this one began."""
+        earlier = (each for each in self._log.rivals(trial, path) if each.number < trial.number)
+        return any(_has_changed(path, each.writes[path]) for each in earlier)
 
     def suspect(self, trial: Writer) -> Race | None:
         """A path that may explain its failure: another has changed it, and it may be shared."""

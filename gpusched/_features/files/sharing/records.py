@@ -9,7 +9,8 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Set
 
-from gpusched._features.files.sharing.writes import Writer, shape
+from gpusched._features.files.lookups import shape
+from gpusched._features.files.sharing.writes import Writer
 
 ALWAYS = ""  # the first rule. Each other is the name of a record
 _BEST_VALUE = "the study's best value"  # a record for a trial that asks the study for results

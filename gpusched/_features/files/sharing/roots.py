@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from gpusched._features.files import trees
+from gpusched._features.files.lookups import shape
 from gpusched._features.files.places import shown, with_temporary_files
-from gpusched._features.files.sharing.writes import Writer, shape
+from gpusched._features.files.sharing.writes import Writer
 from gpusched._record.atomic import write_atomically
 from gpusched._tracing.views import is_within
 

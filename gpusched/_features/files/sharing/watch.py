@@ -73,6 +73,8 @@ class Watch:
                 self._note_write(trial, use)
             elif workspace and workspace.note(use):
                 continue
+            elif use.effect == Effect.LOOK:
+                trial.looked_up.add(use.path)
             elif use.effect == Effect.LOCK:
                 self.log.locked.add(use.path)
             elif use.effect.changes and use.effect != Effect.ATTRIBUTES:

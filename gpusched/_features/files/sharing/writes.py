@@ -55,16 +55,12 @@ class Writer:
     is_accepted: bool = False
     records: frozenset[str] = frozenset()  # the variables of that kind which it has assigned
     writes: dict[str, Write] = field(default_factory=dict)
+    looked_up: set[str] = field(default_factory=set)  # by the user's own code
     claimed: set[str] = field(default_factory=set)  # by a call that fails if the path exists
 
     def overlaps(self, other: "Writer") -> bool:
         """Whether plain Python would not have shown this trial the other's finished work."""
         return other is not self and (other.told > self.began or other.number > self.number)
-
-
-def shape(path: str) -> str:
-    """What paths have in common that differ only in their numbers."""
-    return re.sub(r"[0-9a-f]{8,}|\d+", "0", path)
 
 
 def with_content(uses: list[Use], source: str) -> Iterator[Use]:
