@@ -7,6 +7,7 @@ that it assigns before it reads them.
 import linecache
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from types import FrameType, FunctionType
 
@@ -20,6 +21,7 @@ from gpusched._worker.objects.snapshot import words_in
 from gpusched._worker.objects.sources import Sources, users_files
 
 LABEL = "os.environ"
+_SET_DEFAULT = type(os.environ).setdefault.__code__
 _OF_ONE_ATTEMPT = re.compile(
     r"(GPUSCHED|TORCHELASTIC|SLURM)_\w+|MASTER_(ADDR|PORT)|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER)"
     r"|(LOCAL_|ROLE_|GROUP_|NODE_)?(RANK|WORLD_SIZE)"
@@ -28,7 +30,8 @@ _OF_ONE_ATTEMPT = re.compile(
 
 class EnvironmentWatch:
     def __init__(self) -> None:
-        self._read: set[str] = set()
+        self._read = Counter[str]()
+        self._filled: set[str] = set()  # by `setdefault`, before any other use
         # For each variable: its first value, and whether it was read before it was assigned.
         self._before: dict[str, tuple[bytes | None, bool]] = {}
         self._sites: dict[str, tuple[str, int]] = {}  # of the user's own assignments
@@ -36,11 +39,15 @@ class EnvironmentWatch:
 
     def _observe(self, name: str, writer: FrameType | None) -> None:
         if writer is None:
-            self._read.add(name)
+            self._read[name] += 1
             return
         caller = environ.caller_of_environ(writer)
         is_ours = str(caller.f_globals.get("__name__")).startswith("gpusched.")
         if isinstance(name, str) and not (is_ours or _OF_ONE_ATTEMPT.fullmatch(name)):
+            if writer.f_code is _SET_DEFAULT and name not in self._before and self._read[name] == 1:
+                self._filled.add(name)
+            else:
+                self._filled.discard(name)
             self._before.setdefault(name, (os.environb.get(os.fsencode(name)), name in self._read))
             if environ.is_set_by_user(writer):
                 self._sites.setdefault(name, (caller.f_code.co_filename, caller.f_lineno))
@@ -53,7 +60,7 @@ class EnvironmentWatch:
         for name, (old, was_read) in [*self._before.items()]:
             site, is_changed = self._sites.get(name), old != os.environb.get(os.fsencode(name))
             if site and is_changed and was_read:
-                yield _verdict(name, Form.EXCLUSIVE, site)
+                yield _verdict(name, Form.FILLED if name in self._filled else Form.EXCLUSIVE, site)
             elif (site and not was_read) or (is_changed and _is_named(name)):
                 yield _verdict(name, Form.ASSIGNED, site)
 

@@ -184,6 +184,11 @@ PARALLEL = {
         "if q == 6:\n    del os.environ['GONE']\nq = int(subprocess.getoutput('echo $FIRST$SOME$GONE'))",
         "[os.getenv(name) for name in ('FIRST', 'SOME', 'GONE')], seen",
     ),
+    "environment_filled_on_first_use": (
+        "import os",
+        "os.environ.setdefault('SAME', '1')\nq += int(os.environ.setdefault('OWN', str(q)))",
+        "os.environ['SAME'], os.environ['OWN']",
+    ),
     "last_study_attribute": (
         "",
         "trial.study.set_user_attr('last', q); study.set_user_attr(f'of {q}', trial.number)\n"
