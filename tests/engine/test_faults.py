@@ -5,7 +5,7 @@ import signal
 
 import psutil
 import pytest
-from lab import wait_for
+from lab import signal_all, wait_for
 
 FAULTS = """
 import argparse, ctypes, multiprocessing, threading
@@ -285,8 +285,7 @@ def test_a_dead_template_is_replaced(lab, victims):
     job = lab.start("run", "study.py", "--cpu-slots", 1, "--trials", 4, "--retries", 1)
     lab.wait_for_file("here-0")
     scheduler = psutil.Process(job.process.pid)
-    for process in scheduler.children(recursive=victims == "everything"):
-        process.kill()
+    signal_all(scheduler.children(recursive=victims == "everything"), signal.SIGKILL)
     (lab.path / "go").touch()
     assert "template process died" in job.finish().err
     assert [trial["state"] for trial in lab.trials()] == ["COMPLETE"] * 4
@@ -398,8 +397,7 @@ def test_a_signal_to_every_process_is_an_interruption_not_a_failure(lab):
     lab.write("def objective(trial):\n    meet(trial, 1)\n    time.sleep(600)")
     job = lab.start("run", "study.py", "--cpu-slots", 1)
     lab.wait_for_file("here-0")
-    for process in reversed(lab.processes()):
-        process.terminate()
+    signal_all(reversed(lab.processes()), signal.SIGTERM)
     job.finish(143)
     assert lab.trials()[0]["cause"] == "interrupted"
 

@@ -1,12 +1,13 @@
 """resume, replay and confirm run the script's top level again, and must destroy nothing."""
 
 import os
+import signal
 import sqlite3
 import sys
 from contextlib import closing
 
 import pytest
-from lab import wait_for
+from lab import signal_all, wait_for
 
 # Runs its arguments as a container's profile may: ptrace fails with EPERM.
 WITHOUT_PTRACE = """
@@ -82,8 +83,8 @@ def start(lab, ptrace, *words, **options):
 
 def kill_with_helper(lab, job):
     """The helper goes first, so that it cannot put anything back."""
-    for process in sorted(lab.processes(), key=lambda each: each.pid == job.process.pid):
-        process.kill()
+    scheduler_last = sorted(lab.processes(), key=lambda each: each.pid == job.process.pid)
+    signal_all(scheduler_last, signal.SIGKILL)
     job.process.wait()
     wait_for(lambda: not lab.processes())
 

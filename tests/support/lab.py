@@ -57,6 +57,13 @@ def wait_for(condition, timeout=120):
     return value
 
 
+def signal_all(processes, number):
+    """Some may end by themselves once the first have the signal."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 class Job:
     """A process whose two streams go to files, so that no descendant can hold up a reader."""
 
@@ -196,6 +203,13 @@ class Lab:
             with suppress(psutil.Error):
                 if process.environ().get("GPUSCHED_TEST") == self._mark:
                     found.append(process)
+        return found
+
+    def command_lines(self):
+        found = []
+        for process in self.processes():
+            with suppress(psutil.Error):
+                found.append(process.cmdline())
         return found
 
     def temporary_files(self):

@@ -5,11 +5,9 @@ import json
 import shutil
 import signal
 import sys
-from contextlib import suppress
 
-import psutil
 import pytest
-from lab import ROOT, needs, wait_for
+from lab import ROOT, needs, signal_all, wait_for
 
 from gpusched._features.commands.sweep.arguments import plan_delivery
 from gpusched._features.commands.sweep.request import SweepRequest
@@ -462,8 +460,6 @@ def test_a_signal_to_every_process_interrupts_the_trial_and_gives_no_result(lab)
     script = "trap 'exit 0' TERM; echo loss=1; touch started; sleep 600 & wait"
     job = lab.start(*SWEEP, *ONE, "--metric", "loss", *shell(script))
     lab.wait_for_file("started")
-    for process in lab.processes():  # as Slurm and systemd do
-        with suppress(psutil.NoSuchProcess):
-            process.terminate()
+    signal_all(lab.processes(), signal.SIGTERM)  # as Slurm and systemd do
     job.finish(143)
     assert lab.trials()[0]["cause"] == "interrupted"

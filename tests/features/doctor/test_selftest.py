@@ -182,7 +182,7 @@ show("late", Checks(machine).compute, "torch")
     wanted = {"hang": ("fail", "not over after 2 s"), "late": ("skip", "time was used up")}
     expect(shown(stand_in, source), wanted)
     job = stand_in.start("doctor", "--test", env={"FAKE_TORCH_FAULT": "hang"})
-    wait_for(lambda: any("study.py" in p.cmdline() for p in stand_in.processes()))
+    wait_for(lambda: any("study.py" in words for words in stand_in.command_lines()))
     job.process.terminate()
     job.finish(128 + signal.SIGTERM)
     assert stand_in.temporary_files() == stand_in.processes() == []

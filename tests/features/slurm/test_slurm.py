@@ -152,9 +152,7 @@ def test_the_password_is_in_no_file_and_no_command_line(lab, head, postgres):
     lab.wait_for_file("here-1")
     seen = [head.slurm.run("scontrol", "show", "job")]
     seen.append(head.slurm.run("scontrol", "write", "batch_script", head.job(0), "-"))
-    for process in lab.processes():
-        with suppress(psutil.Error):
-            seen.append(" ".join(process.cmdline()))
+    seen += map(" ".join, lab.command_lines())
     assert "me:***@" in seen[1] and any("--slurm-nodes" in text for text in seen[2:])
     (lab.path / "go").touch()
     assert "3 complete, 1 failed" in submitter.finish().err
