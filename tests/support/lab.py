@@ -128,6 +128,8 @@ class Lab:
                 "LD_LIBRARY_PATH": self._driver,
                 "FAKE_NVML_STATE": str(self._scratch / "state"),
                 "FAKE_NVML_ALLOCS": str(self._scratch / "allocs"),
+                # So that the driver's files are not taken for a trial's.
+                "CUDA_CACHE_PATH": str(self._scratch / "allocs"),
             }
         if isinstance(gpus, int):  # tests that run side by side must not share a GPU
             gpus = [fake_gpu.Gpu()] * gpus

@@ -135,7 +135,8 @@ class Machine:
             where = f"--gpus {uuids} --wait-timeout 20" if gpus else "--cpu-slots 1"
             if gpus and "seconds" not in arguments:
                 where += f" --trial-timeout {_TRIAL_LIMIT}"
-            words = f"run study.py --dir run --grace 1 {where} {options}".split()
+            # The trials wait for one another's notes, so these are shared.
+            words = f"run study.py --dir run --shared . --grace 1 {where} {options}".split()
             command = python_command("gpusched._cli.main", *words)
         allowed = RUN_LIMIT + arguments.get("seconds", 0)
         limit = min(allowed, self.seconds_left)
