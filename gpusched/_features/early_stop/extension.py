@@ -135,6 +135,7 @@ class _Objective:
         self._follower, self._trial, self._given = follower, trial, given
         self._pid, self._over = os.getpid(), threading.Event()
         self._asked = False
+        self._raised_at: tuple[bool, int] | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -211,8 +212,10 @@ class _Objective:
             signal.pthread_kill(threading.main_thread().ident or 0, STOP_SIGNAL)
 
     def _raise_if_due(self, frame: FrameType | None) -> None:
-        if os.getpid() == self._pid and _is_in_objective(frame) and not _is_unwinding():
-            self.has_raised = True
+        """Once for each value: a signal for the same one would break into the clean-up."""
+        is_due = os.getpid() == self._pid and self._raised_at != self._progress()
+        if is_due and _is_in_objective(frame) and not _is_unwinding():
+            self.has_raised, self._raised_at = True, self._progress()
             raise StoppedEarly
 
     def _follow_others(self, pipe: int, log: io.FileIO) -> None:

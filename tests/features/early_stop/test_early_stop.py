@@ -121,6 +121,20 @@ def asks(trial):
 study = search(asks, "asks", "report")
 assert outcome(study) == EXPECTED and study.trials[1].user_attrs == {"own way": True}
 
+def is_signalled_late(trial):
+    try:
+        for step, value in values(trial):
+            print(f"val_loss={value}")
+    except BaseException:
+        pass
+    if value > 5:
+        signal.raise_signal(signal.SIGRTMIN + 8)  # as the thread that has seen the verdict too
+    trial.set_user_attr("has saved", True)
+    return value
+
+study = search(is_signalled_late, "bare-late")
+assert outcome(study) == EXPECTED and study.trials[1].user_attrs == {"has saved": True}
+
 def catches_all(trial):
     try:
         for step, value in values(trial):
