@@ -125,7 +125,8 @@ def _at_exit(path: str, pid: int) -> None:
     if isinstance(error, (BrokenPipeError, type(None))) and _has_lost_its_reader():
         _note(path, "status", 0)
         return
-    _note(path, "traceback", _traceback_of(error))
+    if error is not None:
+        _note(path, "traceback", _traceback_of(error))
     try:
         _have_libc_note_status(path)
     except (ImportError, AttributeError):  # Only glibc has on_exit.
